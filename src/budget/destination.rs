@@ -1,0 +1,38 @@
+use std::hash::{BuildHasher, Hasher};
+
+use foldhash::fast::FixedState;
+
+/// Whose bucket a request draws on: a hash of the name, so that nothing is stored or allocated.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Destination(u64);
+
+impl Destination {
+    /// A URI's authority, whatever its letter case.
+    #[inline]
+    pub fn authority(authority: &str) -> Self {
+        // The bit that sets case. The other bytes it merges are not both legal in an authority.
+        const LOWER: u64 = u64::from_ne_bytes([0x20; 8]);
+        let bytes = authority.as_bytes();
+        let mut hasher = FixedState::with_seed(bytes.len() as u64).build_hasher();
+        for word in bytes.as_chunks::<8>().0 {
+            hasher.write_u64(u64::from_ne_bytes(*word) | LOWER);
+        }
+        let tail = match bytes.last_chunk::<8>() {
+            Some(word) => u64::from_ne_bytes(*word),
+            None => bytes.iter().fold(0, |word, b| word << 8 | u64::from(*b)),
+        };
+        hasher.write_u64(tail | LOWER);
+        Self(hasher.finish())
+    }
+
+    /// A route, by the text of what it matches, so that its bucket survives a reload.
+    pub fn route(description: &str) -> Self {
+        Self(FixedState::default().hash_one(description))
+    }
+
+    /// Its place in a table of `len` slots.
+    #[inline]
+    pub(super) fn slot(self, len: usize) -> usize {
+        (((self.0 >> 32) * len as u64) >> 32) as usize
+    }
+}

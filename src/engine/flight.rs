@@ -1,0 +1,134 @@
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+use std::time::Instant;
+
+use super::observe::{Scope, within};
+use super::{BoxError, ErrorKind, Exchange, Glance, Judgement, Reply, Route, Unread, nesting};
+use crate::clock::{SleepKind, Timer};
+use crate::schedule::{StopReason, Verdict};
+
+/// An attempt that has started and has no verdict yet.
+pub struct Flight<F, H> {
+    pub number: u32,
+    pub started: Instant,
+    /// Whether it took a token that a healthy answer gives back.
+    pub refundable: bool,
+    /// Whether a layer further in has given up during it.
+    pub nested: bool,
+    pub scope: Option<Box<dyn Scope>>,
+    pub timer: Timer,
+    pub stage: Stage<F, H>,
+}
+
+pub enum Stage<F, H> {
+    /// Its future is the one inside the `ResponseFuture`.
+    First,
+    Sent(Pin<Box<F>>),
+    Examining(Reply<H>, Judgement),
+}
+
+/// An attempt's result and its verdict.
+pub struct Landing<H> {
+    pub reply: Reply<H>,
+    pub judgement: Judgement,
+    /// What the way it ended says against a retry.
+    pub veto: Option<StopReason>,
+}
+
+impl<F, H> Stage<F, H> {
+    pub fn examining<X, E>(result: Result<X::Response, E>, judgement: Judgement) -> Self
+    where
+        X: Exchange<Held = H>,
+        E: Into<BoxError>,
+    {
+        let reply = match result {
+            Ok(response) => Reply::Response(X::hold(response)),
+            Err(error) => Reply::Error(error.into()),
+        };
+        Self::Examining(reply, judgement)
+    }
+}
+
+impl<F, H> Flight<F, H> {
+    pub fn new(number: u32, started: Instant, stage: Stage<F, H>) -> Self {
+        Self {
+            number,
+            started,
+            refundable: false,
+            nested: false,
+            scope: None,
+            timer: Timer::default(),
+            stage,
+        }
+    }
+
+    /// Drives the attempt to its verdict or its timeout. `origin` is when the request began.
+    pub fn poll<X, E>(
+        &mut self,
+        mut first: Pin<&mut Option<F>>,
+        exchange: &X,
+        route: &Route<X::Rules>,
+        origin: Instant,
+        cx: &mut Context<'_>,
+    ) -> Poll<Landing<H>>
+    where
+        F: Future<Output = Result<X::Response, E>>,
+        X: Glance<E, Held = H>,
+        E: Into<BoxError>,
+    {
+        if let Poll::Ready(landing) = self.poll_verdict(first.as_mut(), exchange, route, cx) {
+            return Poll::Ready(landing);
+        }
+        let (due, total) = route.cutoff(origin, self.started).unzip();
+        let clock = &*route.shared.clock;
+        ready!(self.timer.poll(clock, due, SleepKind::Timeout, cx));
+        if let Stage::First = self.stage {
+            first.set(None);
+        }
+        Poll::Ready(Landing {
+            reply: Reply::Nothing,
+            judgement: Judgement::error(Verdict::Transient, ErrorKind::Timeout),
+            veto: (total == Some(true)).then_some(StopReason::TotalTimeout),
+        })
+    }
+
+    fn poll_verdict<X, E>(
+        &mut self,
+        mut first: Pin<&mut Option<F>>,
+        exchange: &X,
+        route: &Route<X::Rules>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Landing<H>>
+    where
+        F: Future<Output = Result<X::Response, E>>,
+        X: Glance<E, Held = H>,
+        E: Into<BoxError>,
+    {
+        loop {
+            let future = match &mut self.stage {
+                Stage::First => first.as_mut().as_pin_mut(),
+                Stage::Sent(future) => Some(future.as_mut()),
+                Stage::Examining(reply, judgement) => {
+                    if judgement.unread != Unread::Nothing {
+                        ready!(exchange.poll_examine(&route.rules, reply, judgement, cx));
+                    }
+                    return Poll::Ready(Landing {
+                        reply: std::mem::replace(reply, Reply::Nothing),
+                        judgement: *judgement,
+                        veto: None,
+                    });
+                }
+            };
+            let poll = || nesting::watch(&mut self.nested, || future.map(|f| f.poll(cx)));
+            let Some(Poll::Ready(result)) = within(self.scope.as_deref(), poll).flatten() else {
+                return Poll::Pending;
+            };
+            // A finished future may still hold a permit that the next attempt needs.
+            if let Stage::First = self.stage {
+                first.set(None);
+            }
+            let judgement = exchange.glance(&route.rules, &result);
+            self.stage = Stage::examining::<X, E>(result, judgement);
+        }
+    }
+}

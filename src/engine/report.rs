@@ -1,0 +1,157 @@
+use std::fmt;
+use std::time::Duration;
+
+use super::{Answer, Attempt, Role};
+use crate::schedule::{Outcome, StopReason, Verdict};
+
+/// What became of one request: each attempt, and why there was no other.
+///
+/// Get it from a response with [`Reported::report`](crate::Reported::report), from an error with
+/// [`Error::report`](crate::Error::report), or from any call with
+/// [`ResponseFuture::with_report`](crate::ResponseFuture::with_report). It holds no URL, header or
+/// body, so it is safe to log. With the `serde` feature it serializes.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Report {
+    history: History,
+    /// The number of the attempt whose result the caller got, or 0.
+    decisive: u32,
+    stop: StopReason,
+    hint: Option<Duration>,
+    cooldown: Duration,
+}
+
+/// A first-try success is reported without an allocation.
+#[derive(Clone, Debug, PartialEq, Eq)]
+enum History {
+    Only([Attempt; 1]),
+    All(Vec<Attempt>),
+}
+
+impl Report {
+    pub(crate) fn new(
+        history: Vec<Attempt>,
+        decisive: u32,
+        stop: StopReason,
+        hint: Option<Duration>,
+        cooldown: Duration,
+    ) -> Self {
+        Self {
+            history: History::All(history),
+            decisive,
+            stop,
+            hint,
+            cooldown,
+        }
+    }
+
+    pub(crate) fn first_try(answer: Answer, duration: Option<Duration>) -> Self {
+        let attempt = Attempt {
+            answer,
+            verdict: Some(Verdict::Success),
+            duration,
+            ..Attempt::begun(1, Role::First)
+        };
+        Self {
+            history: History::Only([attempt]),
+            decisive: 1,
+            stop: StopReason::Succeeded,
+            hint: None,
+            cooldown: Duration::ZERO,
+        }
+    }
+
+    /// How many attempts were made, hedges included.
+    pub fn attempts(&self) -> u32 {
+        self.history().last().map_or(0, |attempt| attempt.number)
+    }
+
+    /// Each attempt, in the order they started.
+    pub fn history(&self) -> &[Attempt] {
+        match &self.history {
+            History::Only(only) => only,
+            History::All(all) => all,
+        }
+    }
+
+    /// The attempt whose result the caller got: the last, unless a hedge was running beside it.
+    pub fn decisive(&self) -> Option<&Attempt> {
+        self.history().get(self.decisive.checked_sub(1)? as usize)
+    }
+
+    /// The waits that followed attempts, in order.
+    pub fn delays(&self) -> Vec<Duration> {
+        self.waits().collect()
+    }
+
+    /// All the time spent waiting: the delays, and a shared cooldown before the first attempt.
+    pub fn total_wait(&self) -> Duration {
+        self.waits().fold(self.cooldown, Duration::saturating_add)
+    }
+
+    /// Whether an attempt other than the [decisive](Self::decisive) one may have taken effect. If
+    /// so, a 404 from a DELETE may be that attempt's doing.
+    pub fn earlier_possibly_applied(&self) -> bool {
+        let mut others = self.history().iter().filter(|a| a.number != self.decisive);
+        others.any(|attempt| attempt.verdict != Some(Verdict::NotApplied))
+    }
+
+    /// The last wait that the server asked for.
+    pub fn hint(&self) -> Option<Duration> {
+        self.hint
+    }
+
+    /// Why no further attempt was made.
+    pub fn stop_reason(&self) -> StopReason {
+        self.stop
+    }
+
+    /// How the request ended.
+    pub fn outcome(&self) -> Outcome {
+        self.stop.outcome()
+    }
+
+    /// Whether a layer further out must leave this result alone.
+    pub(crate) fn is_final(&self) -> bool {
+        use StopReason::{BudgetEmpty, HintTooLong, InnerLayer, ServerRefused, Unsafe};
+        self.attempts() > 1
+            || matches!(
+                self.stop,
+                BudgetEmpty | HintTooLong | ServerRefused | Unsafe | InnerLayer
+            )
+    }
+
+    fn waits(&self) -> impl Iterator<Item = Duration> {
+        self.history().iter().filter_map(|attempt| attempt.wait)
+    }
+}
+
+/// One line; with `{:#}`, a further line for each attempt.
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let plural = if self.attempts() == 1 { "" } else { "s" };
+        write!(
+            f,
+            "{} after {} attempt{plural}",
+            self.outcome(),
+            self.attempts()
+        )?;
+        if let Some(attempt) = self.decisive() {
+            write!(f, " ({})", attempt.answer)?;
+        }
+        if !self.total_wait().is_zero() {
+            write!(f, " and {:.1?} of waiting", self.total_wait())?;
+        }
+        if self.stop != StopReason::Succeeded {
+            write!(f, ": {}", self.stop)?;
+            if let Some(hint) = self.hint {
+                write!(f, " (the server asked for {hint:?})")?;
+            }
+        }
+        if f.alternate() {
+            for attempt in self.history() {
+                write!(f, "\n  {attempt}")?;
+            }
+        }
+        Ok(())
+    }
+}

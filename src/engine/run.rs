@@ -1,0 +1,355 @@
+//! A request that needs more than its first attempt: what its attempts come to.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::{Duration, Instant};
+
+use super::flight::{Flight, Landing, Stage};
+use super::launch::{Hold, Next};
+use super::{Answer, Attempt, BoxError, Call, Error, ErrorKind, EventKind, Exchange, Glance, Halt};
+use super::{Judgement, Reply, Report, Role, Route, Target, Transport, causes, nesting};
+use crate::budget::Destination;
+use crate::clock::{Timer, after};
+use crate::schedule::{Decision, Progress, StopReason, Verdict};
+
+/// Attempts fly in rounds: one attempt and its hedges. A success ends the request. Failures are
+/// weighed against each other until the round is over, and then the schedule decides.
+pub struct Run<F, X: Exchange> {
+    pub(super) route: Arc<Route<X::Rules>>,
+    pub(super) destination: Destination,
+    pub(super) started: Instant,
+    pub(super) own_deadline: Option<Duration>,
+    pub(super) history: Vec<Attempt>,
+    pub(super) flights: Vec<Flight<F, X::Held>>,
+    /// The result that the caller gets if nothing better follows.
+    pub(super) best: Option<Best<X::Held>>,
+    /// What the round's failures said against a retry.
+    pub(super) veto: Option<StopReason>,
+    /// The earliest retry that the round's hints allow.
+    pub(super) not_before: Option<Instant>,
+    hint: Option<Duration>,
+    /// The wait before the first attempt.
+    pub(super) cooldown: Duration,
+    pub(super) next: Next<X>,
+    pub(super) timer: Timer,
+    pub(super) hold: Hold,
+    /// Whether the first attempt's start is known.
+    timed: bool,
+    finished: bool,
+}
+
+pub(super) struct Best<H> {
+    pub number: u32,
+    pub reply: Reply<H>,
+    judgement: Judgement,
+}
+
+impl<F, X: Exchange> Run<F, X> {
+    pub(super) fn new(call: &Call<X>, started: Option<Instant>) -> Box<Self> {
+        Box::new(Self {
+            route: call.route.clone(),
+            destination: call.destination,
+            started: started.unwrap_or_else(|| call.route.now()),
+            own_deadline: call.exchange.own_deadline(),
+            history: Vec::new(),
+            flights: Vec::new(),
+            best: None,
+            veto: None,
+            not_before: None,
+            hint: None,
+            cooldown: Duration::ZERO,
+            next: Next::Nothing,
+            timer: Timer::default(),
+            hold: Hold::Nothing,
+            timed: started.is_some(),
+            finished: false,
+        })
+    }
+
+    /// Takes over a first attempt, running or ended.
+    #[cold]
+    pub(super) fn adopt(
+        call: &Call<X>,
+        stage: Stage<F, X::Held>,
+        started: Option<Instant>,
+        nested: bool,
+    ) -> Box<Self> {
+        let mut run = Self::new(call, started);
+        run.history = vec![Attempt::begun(1, Role::First)];
+        run.flights = vec![Flight {
+            nested,
+            ..Flight::new(1, run.started, stage)
+        }];
+        run.plan_hedge(&call.exchange, run.started);
+        run
+    }
+
+    /// Ready when no further attempt will be made, with the reason.
+    #[inline(never)]
+    pub(super) fn poll<T, E>(
+        &mut self,
+        mut first: Pin<&mut Option<F>>,
+        transport: &mut Option<T>,
+        exchange: &mut X,
+        cx: &mut Context<'_>,
+    ) -> Poll<Halt>
+    where
+        T: Transport<X::Request, Future = F, Error = E>,
+        F: Future<Output = Result<X::Response, E>>,
+        X: Glance<E>,
+        E: Into<BoxError>,
+    {
+        loop {
+            let mut index = 0;
+            while let Some(flight) = self.flights.get_mut(index) {
+                let polled = flight.poll(first.as_mut(), exchange, &self.route, self.started, cx);
+                let Poll::Ready(landing) = polled else {
+                    index += 1;
+                    continue;
+                };
+                let now = self.route.now();
+                if self.land(index, landing, exchange, now) == Verdict::Success {
+                    return Poll::Ready(StopReason::Succeeded.into());
+                }
+                if self.flights.is_empty() || !self.is_worth_hedging() {
+                    self.call_off(transport, exchange);
+                }
+                if self.flights.is_empty()
+                    && let Err(reason) = self.decide(exchange, now)
+                {
+                    return Poll::Ready(reason.into());
+                }
+            }
+            match std::task::ready!(self.poll_launch(transport, exchange, cx)) {
+                Ok(()) => {}
+                Err(halt) if self.flights.is_empty() => return Poll::Ready(halt),
+                // Only a hedge is off; what is in flight goes on.
+                Err(halt) => {
+                    self.call_off(transport, exchange);
+                    if halt.reason == StopReason::NotReady {
+                        *transport = None;
+                    }
+                }
+            }
+        }
+    }
+
+    /// Books the end of the flight at `index`, and keeps its result if it is the best so far.
+    fn land(
+        &mut self,
+        index: usize,
+        landing: Landing<X::Held>,
+        exchange: &X,
+        now: Instant,
+    ) -> Verdict {
+        let Landing {
+            reply,
+            mut judgement,
+            mut veto,
+        } = landing;
+        if judgement.verdict == Verdict::Success {
+            let earliest = self.flights.first().map_or(now, |flight| flight.started);
+            (self.route).record_latency(now.saturating_duration_since(earliest));
+        }
+        let flight = self.flights.remove(index);
+        if judgement.healthy {
+            let ledger = &self.route.shared.ledger;
+            if flight.refundable || ledger.may_track(self.destination) {
+                ledger.credit(self.destination, flight.refundable, now);
+            }
+        }
+        if judgement.verdict != Verdict::Success {
+            if flight.nested || inner_report::<X>(&reply).is_some_and(Report::is_final) {
+                veto = Some(StopReason::InnerLayer);
+            } else if exchange.obstacle() == Some(StopReason::BodyFailed) {
+                veto = Some(StopReason::BodyFailed);
+                judgement.verdict = Verdict::Permanent;
+                if let Answer::Error(kind) = &mut judgement.answer {
+                    *kind = ErrorKind::Request;
+                }
+            }
+            self.veto = self.veto.or(veto);
+            if let Reply::Response(held) = &reply {
+                self.heed(held, now);
+            }
+        }
+        self.end(&flight, Some(judgement), exchange.target(), now);
+        let best = Best {
+            number: flight.number,
+            reply,
+            judgement,
+        };
+        if self.best.as_ref().is_none_or(|b| b.rank() <= best.rank()) {
+            self.best = Some(best);
+        }
+        judgement.verdict
+    }
+
+    /// Takes in what a failed response says about trying again.
+    fn heed(&mut self, held: &X::Held, now: Instant) {
+        let route = &*self.route;
+        let advice = X::advice(held, route.shared.clock.wall());
+        if advice.refused {
+            self.veto.get_or_insert(StopReason::ServerRefused);
+        }
+        if advice.wait.is_zero() {
+            return;
+        }
+        let until = after(now, advice.wait);
+        self.hint = Some(advice.wait);
+        self.not_before = self.not_before.max(Some(until));
+        // No request could sit out a hint beyond the deadline, and it would mask shorter ones.
+        let limit = route.timing.schedule.last_start(None);
+        if route.timing.cooldown && limit.is_none_or(|(limit, _)| advice.wait < limit) {
+            let budget = route.timing.budget.unwrap_or_default();
+            (route.shared.ledger).cool(self.destination, budget, until, now);
+        }
+    }
+
+    /// Completes the record of `flight`.
+    fn end(
+        &mut self,
+        flight: &Flight<F, X::Held>,
+        judgement: Option<Judgement>,
+        target: Target<'_>,
+        now: Instant,
+    ) {
+        let Some(attempt) = self.history.get_mut(flight.number as usize - 1) else {
+            return;
+        };
+        attempt.verdict = judgement.map(|judgement| judgement.verdict);
+        attempt.answer = judgement.map_or(Answer::Unanswered, |judgement| judgement.answer);
+        attempt.duration = (self.timed || flight.number > 1)
+            .then(|| now.saturating_duration_since(flight.started));
+        flight.scope.as_ref().inspect(|scope| scope.end(attempt));
+        self.route.emit(target, EventKind::AttemptEnded(attempt));
+    }
+
+    /// Whether the failures of this round leave a further hedge any point.
+    fn is_worth_hedging(&self) -> bool {
+        let transient = |best: &Best<_>| best.judgement.verdict.is_transient();
+        self.veto.is_none() && self.not_before.is_none() && self.best.iter().all(transient)
+    }
+
+    /// Asks the schedule what follows a round that failed, and begins the backoff.
+    fn decide(&mut self, exchange: &X, now: Instant) -> Result<(), StopReason> {
+        // Most requests that get here spend a long time backing off.
+        self.flights = Vec::new();
+        let best = self.best.as_ref().ok_or(StopReason::Permanent)?;
+        let route = &*self.route;
+        let judged = !matches!(best.reply, Reply::Nothing);
+        let progress = Progress {
+            attempts: self.attempts(),
+            verdict: best.judgement.verdict,
+            elapsed: now.saturating_duration_since(self.started),
+            repeatable: exchange.is_repeatable(&route.rules, judged),
+            veto: self.veto,
+            hint: (self.not_before).map_or(Duration::ZERO, |at| at.saturating_duration_since(now)),
+            own_deadline: self.own_deadline,
+        };
+        let delay = match (route.timing.schedule).decide(&progress, route.shared.random.draw()) {
+            Decision::Retry(delay) => delay,
+            Decision::Stop(reason) => return Err(reason),
+        };
+        exchange.obstacle().map_or(Ok(()), Err)?;
+        let ledger = &route.shared.ledger;
+        if route.timing.budget.is_some()
+            && ledger.turns_away(self.destination, self.is_invited(), now)
+        {
+            return Err(StopReason::BudgetEmpty);
+        }
+        if let Some(attempt) = self.history.get(best.number as usize - 1) {
+            route.emit(exchange.target(), EventKind::Retrying { attempt, delay });
+        }
+        self.wait(delay, now);
+        Ok(())
+    }
+
+    pub(super) fn attempts(&self) -> u32 {
+        self.history.last().map_or(0, |attempt| attempt.number)
+    }
+
+    /// Builds the caller's result and the report.
+    #[inline(never)]
+    pub(super) fn finish(
+        &mut self,
+        halt: Halt,
+        exchange: &mut X,
+    ) -> (Result<X::Ok, X::Err>, Report) {
+        self.finished = true;
+        self.let_go(exchange.target());
+        self.drop_flights(exchange.target());
+        let (number, mut reply) =
+            (self.best.take()).map_or((0, Reply::Nothing), |b| (b.number, b.reply));
+        if let Some(cause) = halt.cause {
+            reply = Reply::Error(cause);
+        }
+        let history = std::mem::take(&mut self.history);
+        let report = Report::new(history, number, halt.reason, self.hint, self.cooldown);
+        let route = &*self.route;
+        route.emit(exchange.target(), EventKind::Finished(&report));
+        if halt.reason != StopReason::Succeeded && report.is_final() {
+            nesting::give_up();
+        }
+        // With nothing to add to an inner layer's report, this layer passes its result on.
+        let bystander = report.attempts() == 1
+            && matches!(halt.reason, StopReason::InnerLayer | StopReason::Succeeded);
+        let passes_on = bystander && inner_report::<X>(&reply).is_some();
+        let output = match reply {
+            Reply::Response(held) => {
+                let report = (!passes_on).then_some(&report);
+                Ok(exchange.respond(&route.rules, number, held, report))
+            }
+            Reply::Error(source) => {
+                let error = match source.downcast::<Error>() {
+                    Ok(inner) if passes_on => *inner,
+                    Ok(inner) => Error::new(report.clone(), Some(inner)),
+                    Err(source) => Error::new(report.clone(), Some(source)),
+                };
+                exchange.fail(&route.rules, error)
+            }
+            Reply::Nothing => exchange.fail(&route.rules, Error::new(report.clone(), None)),
+        };
+        (output, report)
+    }
+
+    fn drop_flights(&mut self, target: Target<'_>) {
+        for flight in std::mem::take(&mut self.flights) {
+            self.end(&flight, None, target, self.route.now());
+        }
+    }
+}
+
+impl<F, X: Exchange> Drop for Run<F, X> {
+    fn drop(&mut self) {
+        if !self.finished {
+            self.let_go(Target::default());
+            self.drop_flights(Target::default());
+            self.route.emit(Target::default(), EventKind::Cancelled);
+        }
+    }
+}
+
+impl<H> Best<H> {
+    /// A success beats a firm answer, which beats any response, which beats an error. A permanent
+    /// error comes last: beside other attempts, it is as a rule a hedge that lost the body.
+    fn rank(&self) -> (bool, bool, bool, bool) {
+        (
+            self.judgement.verdict == Verdict::Success,
+            self.judgement.healthy,
+            matches!(self.reply, Reply::Response(_)),
+            self.judgement.verdict.is_transient(),
+        )
+    }
+}
+
+fn inner_report<X: Exchange>(reply: &Reply<X::Held>) -> Option<&Report> {
+    match reply {
+        Reply::Response(held) => X::inner_report(held),
+        Reply::Error(error) => causes(&**error)
+            .find_map(|cause| cause.downcast_ref())
+            .map(Error::report),
+        Reply::Nothing => None,
+    }
+}

@@ -1,0 +1,64 @@
+use std::error::Error as StdError;
+use std::fmt;
+use std::sync::Arc;
+
+use http::request::Parts;
+use http::{HeaderMap, StatusCode};
+
+use super::{Recogniser, ReplayMemory, Statuses};
+use crate::engine::{Attempt, HookFuture};
+use crate::schedule::Verdict;
+
+type HeadClassifier = dyn Fn(StatusCode, &HeaderMap) -> Option<Verdict> + Send + Sync;
+type BodyClassifier = dyn Fn(StatusCode, &HeaderMap, &[u8]) -> Option<Verdict> + Send + Sync;
+type ErrorClassifier = dyn Fn(&(dyn StdError + 'static)) -> Option<Verdict> + Send + Sync;
+type Hook = dyn Fn(Parts, Attempt) -> HookFuture<Parts> + Send + Sync;
+
+/// The part of a policy that says what failed, and what may be sent again.
+#[derive(Clone, Default)]
+pub struct Rules {
+    pub statuses: Statuses,
+    /// One bit for each gRPC status code that was listed.
+    pub grpc_codes: u32,
+    pub idempotent: Option<bool>,
+    pub trust_keys: Option<bool>,
+    pub generate_key: bool,
+    pub sends_once: bool,
+    pub replay_limit: usize,
+    pub buffer_limit: Option<usize>,
+    pub classify_head: Option<Arc<HeadClassifier>>,
+    pub classify_body: Option<(usize, Arc<BodyClassifier>)>,
+    pub classify_error: Option<Arc<ErrorClassifier>>,
+    pub hook: Option<Arc<Hook>>,
+}
+
+impl fmt::Debug for Rules {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Rules")
+            .field("statuses", &self.statuses)
+            .field("idempotent", &self.idempotent)
+            .field("trust_keys", &self.trust_keys)
+            .field("generate_key", &self.generate_key)
+            .field("sends_once", &self.sends_once)
+            .field("replay_limit", &self.replay_limit)
+            .field("buffer_responses", &self.buffer_limit)
+            .finish_non_exhaustive()
+    }
+}
+
+/// What holds for all the routes of a layer, because of where it stands.
+#[derive(Clone)]
+pub struct Boundary {
+    /// Whether keys count on routes that do not say.
+    pub trust_keys: bool,
+    pub mark_exhausted: bool,
+    pub memory: Arc<ReplayMemory>,
+    pub recognisers: &'static [Recogniser],
+}
+
+/// A route's rules, in its layer.
+#[derive(Clone)]
+pub struct BoundRules {
+    pub policy: Rules,
+    pub layer: Boundary,
+}

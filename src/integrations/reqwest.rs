@@ -1,0 +1,200 @@
+use std::error::Error as StdError;
+use std::mem::take;
+use std::pin::Pin;
+use std::task::{Context, Poll, Waker};
+
+use http::{HeaderMap, StatusCode};
+use http_body::Body as _;
+use reqwest::{Request, RequestBuilder, Response, ResponseBuilderExt};
+use tower::{Layer, Service};
+
+use crate::engine::{BoxError, Call, Error, ErrorKind, Report};
+use crate::http::{Body, Finding, Http, HttpExchange, Rebuild, Reported, RequestBody};
+use crate::http::{ResponseBody, Wire};
+use crate::layer::{Client, Override, Protocol, RetryLayer, Table, begin_http};
+use crate::schedule::StopReason;
+
+/// Sends a reqwest request through a [`RetryLayer`].
+///
+/// reqwest follows redirects inside one call, so a connect error does not prove that a POST was
+/// never sent. To have those retried, build the client with `redirect::Policy::none()` and give the
+/// policy [`sends_once`](crate::PolicyBuilder::sends_once). reqwest also resends refused HTTP/2
+/// streams by itself, unseen by the report; `retry(reqwest::retry::never())` stops that.
+///
+/// ```no_run
+/// use tower_reprise::{Policy, RequestBuilderExt, RetryLayer};
+///
+/// # async fn example() -> Result<(), tower_reprise::BoxError> {
+/// let (client, retry) = (reqwest::Client::new(), RetryLayer::new(Policy::default()));
+/// let text = client.get("http://localhost:8080/").send_with(&retry).await?.text().await?;
+/// # Ok(()) }
+/// ```
+pub trait RequestBuilderExt {
+    /// Like `send`, with retries.
+    fn send_with(
+        self,
+        layer: &RetryLayer,
+    ) -> impl Future<Output = Result<Response, Error>> + Send + use<Self>;
+
+    /// Like [`send_with`](Self::send_with), with settings for this request alone.
+    fn send_with_override(
+        self,
+        layer: &RetryLayer,
+        own: Override,
+    ) -> impl Future<Output = Result<Response, Error>> + Send + use<Self>;
+}
+
+impl RequestBuilderExt for RequestBuilder {
+    fn send_with(
+        self,
+        layer: &RetryLayer,
+    ) -> impl Future<Output = Result<Response, Error>> + Send + use<> {
+        let (client, request) = self.build_split();
+        send(layer.layer(client), request)
+    }
+
+    fn send_with_override(
+        self,
+        layer: &RetryLayer,
+        own: Override,
+    ) -> impl Future<Output = Result<Response, Error>> + Send + use<> {
+        let (client, request) = self.build_split();
+        // reqwest shows a request's extensions only through this conversion.
+        let request = request.and_then(|request| {
+            let url = request.url().clone();
+            let mut request = http::Request::try_from(request)?;
+            request.extensions_mut().insert(own);
+            let mut request = Request::try_from(request)?;
+            *request.url_mut() = url;
+            Ok(request)
+        });
+        send(layer.layer(client), request)
+    }
+}
+
+async fn send(
+    mut client: crate::Retry<reqwest::Client>,
+    request: reqwest::Result<Request>,
+) -> Result<Response, Error> {
+    let request =
+        request.map_err(|error| Error::unattempted(StopReason::Permanent, error.into()))?;
+    // A reqwest client is always ready.
+    client.call(request).await
+}
+
+impl Reported for Response {
+    fn report(&self) -> Report {
+        Report::of(self.status(), self.extensions())
+    }
+}
+
+impl<E: Into<BoxError>> Protocol<Request, Response, E> for Client {
+    type Exchange = HttpExchange<ReqwestWire>;
+
+    /// Lends the headers and the body to a request of `http`'s type, and takes them back. Turning
+    /// the whole request into one and back would parse its URL again.
+    fn begin(&self, table: &Table, request: &mut Request) -> Call<Self::Exchange> {
+        let (headers, body) = (take(request.headers_mut()), request.body_mut().take());
+        let has_body = body.is_some();
+        // This fails only for a URL that reqwest will refuse in its turn.
+        let bare = request.try_clone().and_then(|bare| bare.try_into().ok());
+        let mut lent: http::Request<reqwest::Body> = bare.unwrap_or_default();
+        (*lent.headers_mut(), *lent.body_mut()) = (headers, body.unwrap_or_default());
+        if let Some(fragment) = request.url().fragment() {
+            lent.extensions_mut().insert(Fragment(fragment.into()));
+        }
+        let call = begin_http(table, &mut lent);
+        let (parts, body) = lent.into_parts();
+        (*request.headers_mut(), *request.body_mut()) = (parts.headers, has_body.then_some(body));
+        call
+    }
+
+    fn not_ready(error: E) -> Error {
+        Error::not_ready(error.into())
+    }
+}
+
+/// The part of a URL that a `Uri` drops, kept for the response's URL.
+#[derive(Clone)]
+struct Fragment(String);
+
+#[derive(Debug)]
+pub struct ReqwestWire;
+
+impl Wire for ReqwestWire {
+    type Request = Request;
+    type Outgoing = reqwest::Body;
+    type Response = Response;
+    type Incoming = reqwest::Body;
+    type Ok = Response;
+    type Err = Error;
+
+    const COMPOUND: bool = true;
+
+    fn request(mut request: http::Request<reqwest::Body>) -> Option<Request> {
+        let fragment = request.extensions_mut().remove::<Fragment>();
+        let mut request = Request::try_from(request).ok()?;
+        (request.url_mut()).set_fragment(fragment.as_ref().map(|fragment| &*fragment.0));
+        Some(request)
+    }
+
+    fn head(response: &Response) -> (StatusCode, &HeaderMap) {
+        (response.status(), response.headers())
+    }
+
+    /// The conversion loses the URL, and the way back finds it in an extension.
+    fn open(response: Response) -> http::Response<reqwest::Body> {
+        let mut with_url = http::Response::builder().url(response.url().clone());
+        let mut response = http::Response::from(response);
+        if let Some(url) = with_url.extensions_mut() {
+            response.extensions_mut().extend(take(url));
+        }
+        response
+    }
+
+    fn close(response: http::Response<ResponseBody<reqwest::Body>>) -> Response {
+        response.map(reqwest::Body::wrap).into()
+    }
+
+    fn pass(response: Response) -> Response {
+        response
+    }
+
+    fn fail(error: Error) -> Result<Response, Error> {
+        Err(error)
+    }
+}
+
+impl RequestBody for reqwest::Body {
+    type Dialect = Http;
+
+    /// It stays in memory, since reqwest cannot resend a stream after a 307 or a 308.
+    fn share(&mut self) -> Option<Self> {
+        if self.as_bytes()?.is_empty() {
+            return Some(Self::default());
+        }
+        // Polling is the only way to its bytes that does not copy them.
+        let polled = Pin::new(&mut *self).poll_frame(&mut Context::from_waker(Waker::noop()));
+        let Poll::Ready(Some(Ok(frame))) = polled else {
+            return None;
+        };
+        let bytes = frame.into_data().ok()?;
+        *self = bytes.clone().into();
+        Some(bytes.into())
+    }
+
+    fn take_stream(&mut self) -> Option<(Body, Rebuild<Self>)> {
+        Some((Body::wrap(take(self)), Self::wrap))
+    }
+}
+
+pub fn recognise(cause: &(dyn StdError + 'static), _: bool) -> Option<Finding> {
+    let error = cause.downcast_ref::<reqwest::Error>()?;
+    Some(match error.status() {
+        Some(status) => Finding::Status(status.as_u16()),
+        None if error.is_builder() || error.is_redirect() => Finding::Permanent(ErrorKind::Request),
+        None if error.is_timeout() && !error.is_connect() => Finding::Transient(ErrorKind::Timeout),
+        // A body that broke off has a cause that says so; one that does not parse has none.
+        None => Finding::Compound(error.is_decode().then_some(ErrorKind::ResponseBody)),
+    })
+}

@@ -1,0 +1,32 @@
+use std::error::Error as StdError;
+
+use http_body::Body as _;
+
+use crate::engine::{BoxError, ErrorKind};
+use crate::grpc::Grpc;
+use crate::http::{Body, Finding, Rebuild, RequestBody};
+
+impl RequestBody for tonic::body::Body {
+    type Dialect = Grpc;
+
+    fn share(&mut self) -> Option<Self> {
+        self.is_end_stream().then(Self::empty)
+    }
+
+    fn take_stream(&mut self) -> Option<(Body, Rebuild<Self>)> {
+        Some((Body::wrap(std::mem::take(self)), Self::new))
+    }
+
+    /// A generated client looks for a `Status` among an error's causes, and returns that.
+    fn timeout_error() -> Option<BoxError> {
+        let status = tonic::Status::deadline_exceeded("the retry policy's time ran out");
+        Some(status.into())
+    }
+}
+
+pub fn recognise(cause: &(dyn StdError + 'static), _: bool) -> Option<Finding> {
+    if cause.is::<tonic::ConnectError>() {
+        return Some(Finding::Connecting);
+    }
+    (cause.is::<tonic::TimeoutExpired>()).then_some(Finding::Transient(ErrorKind::Timeout))
+}

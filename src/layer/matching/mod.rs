@@ -1,0 +1,97 @@
+//! Finds a request's route, in time that depends on its host and path and not on the routes.
+
+mod paths;
+mod pattern;
+
+use std::borrow::Cow;
+
+use foldhash::HashMap;
+use http::header::HOST;
+use http::uri::Authority;
+use http::{HeaderMap, Method, Uri};
+
+use self::paths::Paths;
+use super::{BuildError, Match};
+use crate::http::without_port;
+
+#[derive(Default)]
+pub struct Index {
+    exact: HashMap<Box<str>, Paths>,
+    /// By what follows `*.`.
+    wildcard: HashMap<Box<str>, Paths>,
+    any: Paths,
+}
+
+impl Index {
+    /// Adds route number `route`. `place` names a route that it ties with.
+    pub fn insert(
+        &mut self,
+        requests: &Match,
+        route: usize,
+        place: &dyn Fn(usize) -> String,
+    ) -> Result<(), BuildError> {
+        let paths = match requests.host.as_deref() {
+            None | Some("*") => &mut self.any,
+            Some(pattern) => {
+                let (hosts, host) = match pattern.strip_prefix("*.") {
+                    Some(parent) => (&mut self.wildcard, parent),
+                    None => (&mut self.exact, pattern),
+                };
+                check_host(host).map_err(|rule| BuildError::new("host", pattern, rule))?;
+                hosts.entry(normal(host).into()).or_default()
+            }
+        };
+        let path = requests.path.as_deref();
+        let segments = path.map(|path| pattern::parse(path).map_err(|rule| (path, rule)));
+        let segments = segments.transpose();
+        let segments = segments.map_err(|(path, rule)| BuildError::new("path", path, rule))?;
+        let methods = requests.methods.as_deref();
+        if let Some(none @ []) = methods {
+            let rule = "no request would match; for any method, leave it out";
+            return Err(BuildError::new("methods", none, rule));
+        }
+        paths.insert(segments, methods, route).map_err(|other| {
+            let problem = format!(
+                "ties with {}, which has the same host, path and method; narrow or merge them",
+                place(other)
+            );
+            BuildError::new("path", path.unwrap_or("any"), problem)
+        })
+    }
+
+    pub fn find(&self, method: &Method, uri: &Uri, headers: &HeaderMap) -> Option<usize> {
+        let find = |paths: &Paths| paths.find(uri.path(), method);
+        let by_host = || {
+            // A server sees the host in a header, unless the request came over HTTP/2.
+            let header = || Some(without_port(headers.get(HOST)?.to_str().ok()?));
+            let host = normal(uri.host().or_else(header)?);
+            // No name is longer, and each dot in a longer text would cost a lookup.
+            let dots = host
+                .match_indices('.')
+                .filter(|(dot, _)| host.len() - dot <= 254);
+            let mut parents = dots.map(|(dot, _)| &host[dot + 1..]);
+            let wildcard = || parents.find_map(|parent| find(self.wildcard.get(parent)?));
+            self.exact.get(&*host).and_then(find).or_else(wildcard)
+        };
+        let has_hosts = !self.exact.is_empty() || !self.wildcard.is_empty();
+        (has_hosts.then(by_host).flatten()).or_else(|| find(&self.any))
+    }
+}
+
+fn check_host(host: &str) -> Result<(), &'static str> {
+    match host.parse::<Authority>() {
+        _ if host.contains('*') => Err("a wildcard stands first and alone, as in *.example.com"),
+        Ok(authority) if authority.host() == host => Ok(()),
+        _ => Err("must be an ASCII host name or an address, without scheme, port or path"),
+    }
+}
+
+/// In lower case, and without the dot that may end a full name.
+fn normal(host: &str) -> Cow<'_, str> {
+    let host = host.strip_suffix('.').unwrap_or(host);
+    if host.bytes().any(|byte| byte.is_ascii_uppercase()) {
+        host.to_ascii_lowercase().into()
+    } else {
+        host.into()
+    }
+}

@@ -1,0 +1,118 @@
+use std::convert::Infallible;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use http::{Request, Response};
+use http_body::Body;
+
+use super::Override;
+use super::table::{BoundRoute, Table};
+use crate::budget::Destination;
+use crate::engine::{BoxError, Call, Error, Exchange, Glance};
+use crate::http::{BoundRules, ClientWire, HttpExchange, Options, RequestBody, ServerWire, Wire};
+
+/// Marks a [`RetryLayer`](crate::RetryLayer) around an HTTP or gRPC client.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Client;
+
+/// Marks a [`RetryLayer`](crate::RetryLayer) in front of handlers.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Server;
+
+/// A kind of layer that can wrap a service from `Req` to `Res` with errors of type `E`.
+///
+/// It cannot be implemented outside this crate.
+#[diagnostic::on_unimplemented(
+    message = "a `RetryLayer<{Self}>` cannot wrap a service from `{Req}` to `{Res}`",
+    note = "`RetryLayer::new` takes `http::Request`, and `reqwest::Request` with the tower-reprise feature `reqwest`",
+    note = "`RetryLayer::server` needs a service whose error is `Infallible`",
+    note = "for any other `Clone` request, use `RetryLayer::plain` with a classifier"
+)]
+pub trait Protocol<Req, Res, E> {
+    #[doc(hidden)]
+    type Exchange: Glance<E, Rules = BoundRules, Request = Req, Response = Res>;
+
+    /// Finds the request's route, and keeps what a later attempt needs.
+    #[doc(hidden)]
+    fn begin(&self, table: &Table, request: &mut Req) -> Call<Self::Exchange>;
+
+    /// The caller's form of an error from `poll_ready`.
+    #[doc(hidden)]
+    fn not_ready(error: E) -> <Self::Exchange as Exchange>::Err;
+}
+
+impl<B, R, E> Protocol<Request<B>, Response<R>, E> for Client
+where
+    B: RequestBody,
+    R: Body<Data = Bytes>,
+    E: Into<BoxError>,
+{
+    type Exchange = HttpExchange<ClientWire<B, R>>;
+
+    #[inline]
+    fn begin(&self, table: &Table, request: &mut Request<B>) -> Call<Self::Exchange> {
+        begin_http(table, request)
+    }
+
+    fn not_ready(error: E) -> Error {
+        Error::not_ready(error.into())
+    }
+}
+
+impl<B, R> Protocol<Request<B>, Response<R>, Infallible> for Server
+where
+    B: RequestBody,
+    R: Body<Data = Bytes>,
+{
+    type Exchange = HttpExchange<ServerWire<B, R>>;
+
+    #[inline]
+    fn begin(&self, table: &Table, request: &mut Request<B>) -> Call<Self::Exchange> {
+        begin_http(table, request)
+    }
+
+    fn not_ready(error: Infallible) -> Infallible {
+        error
+    }
+}
+
+#[inline]
+pub fn begin_http<W: Wire>(
+    table: &Table,
+    request: &mut Request<W::Outgoing>,
+) -> Call<HttpExchange<W>> {
+    let route = table.find(request);
+    let (route, options) = match request.extensions().get() {
+        None => (route.clone(), Options::default()),
+        Some(own) => overridden(table, route, own),
+    };
+    let destination = match request.uri().authority() {
+        Some(authority) if !W::SERVES => Destination::authority(authority.as_str()),
+        _ => route.destination,
+    };
+    Call {
+        exchange: HttpExchange::new(request, &route.rules, options, route.timing.resends()),
+        route,
+        destination,
+    }
+}
+
+fn overridden(
+    table: &Table,
+    route: &Arc<BoundRoute>,
+    own: &Override,
+) -> (Arc<BoundRoute>, Options) {
+    let options = Options {
+        idempotent: own.idempotent,
+        factory: own.factory.clone(),
+    };
+    let (mut timing, rules) = match &own.policy {
+        Some(policy) => ((*policy.timing).clone(), table.settings.rules(policy)),
+        None if own.deadline.is_some() => (route.timing.clone(), route.rules.clone()),
+        None => return (route.clone(), options),
+    };
+    timing.schedule.deadline = own.deadline.or(timing.schedule.deadline);
+    (Arc::new(route.overridden(timing, rules)), options)
+}

@@ -1,0 +1,71 @@
+use std::fmt;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use arc_swap::{ArcSwap, Cache};
+use tower::Service;
+
+use super::table::Table;
+use super::{Client, Protocol};
+use crate::engine::{BoxError, Cloned, Exchange, ResponseFuture};
+
+/// A service with retries, made by a [`RetryLayer`](crate::RetryLayer).
+#[derive(Clone)]
+pub struct Retry<S, P = Client> {
+    inner: S,
+    protocol: P,
+    table: Cache<Arc<ArcSwap<Table>>, Arc<Table>>,
+}
+
+impl<S, P> Retry<S, P> {
+    pub(super) fn new(inner: S, protocol: P, live: Arc<ArcSwap<Table>>) -> Self {
+        Self {
+            inner,
+            protocol,
+            table: Cache::new(live),
+        }
+    }
+
+    /// The service inside.
+    pub fn get_ref(&self) -> &S {
+        &self.inner
+    }
+}
+
+impl<S, P, Req> Service<Req> for Retry<S, P>
+where
+    S: Service<Req, Error: Into<BoxError>> + Clone,
+    P: Protocol<Req, S::Response, S::Error>,
+{
+    type Response = <P::Exchange as Exchange>::Ok;
+    type Error = <P::Exchange as Exchange>::Err;
+    type Future = ResponseFuture<Cloned<S>, S::Future, P::Exchange>;
+
+    #[inline]
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Self::Error>> {
+        self.inner.poll_ready(cx).map_err(P::not_ready)
+    }
+
+    #[inline]
+    fn call(&mut self, mut request: Req) -> Self::Future {
+        let call = self.protocol.begin(self.table.load(), &mut request);
+        let keep = |inner: &mut S, sent: bool| {
+            // Readiness that was not used must not be held through a cooldown.
+            if !sent {
+                *inner = inner.clone();
+            }
+            Cloned(inner.clone())
+        };
+        ResponseFuture::start(call, &mut self.inner, |inner| inner.call(request), keep)
+    }
+}
+
+impl<S, P: fmt::Debug> fmt::Debug for Retry<S, P> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        // A client's own `Debug` may show its default headers.
+        f.debug_struct("Retry")
+            .field("inner", &format_args!("{}", std::any::type_name::<S>()))
+            .field("protocol", &self.protocol)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,79 @@
+use std::sync::Arc;
+
+use super::routes::Entry;
+use super::{Policy, Routes};
+use crate::engine::{Observer, Route, Shared};
+use crate::http::{BoundRules, Boundary, ReplayMemory};
+
+pub type BoundRoute = Route<BoundRules>;
+
+/// A layer's own settings and state, which outlive any one set of routes.
+#[derive(Clone)]
+pub struct Settings {
+    pub shared: Shared,
+    pub boundary: Boundary,
+    pub observers: Vec<Arc<dyn Observer>>,
+}
+
+impl Settings {
+    pub fn new(trust_keys: bool) -> Self {
+        Self {
+            shared: Shared::default(),
+            boundary: Boundary {
+                trust_keys,
+                mark_exhausted: false,
+                memory: Arc::new(ReplayMemory::new(64 << 20)),
+                recognisers: crate::RECOGNISERS,
+            },
+            observers: Vec::new(),
+        }
+    }
+
+    pub fn rules(&self, policy: &Policy) -> BoundRules {
+        BoundRules {
+            policy: (*policy.rules).clone(),
+            layer: self.boundary.clone(),
+        }
+    }
+
+    fn bind(&self, entry: &Entry) -> Arc<BoundRoute> {
+        let mut observers = crate::telemetry(&entry.name);
+        observers.extend_from_slice(&self.observers);
+        Arc::new(Route::new(
+            entry.name.clone(),
+            entry.destination,
+            (*entry.policy.timing).clone(),
+            self.rules(&entry.policy),
+            self.shared.clone(),
+            observers.into(),
+        ))
+    }
+}
+
+/// One set of routes, bound to a layer.
+pub struct Table {
+    pub(super) routes: Routes,
+    pub(super) settings: Settings,
+    pub(super) default: Arc<BoundRoute>,
+    bound: Vec<Arc<BoundRoute>>,
+}
+
+impl Table {
+    pub(super) fn new(routes: Routes, settings: Settings) -> Self {
+        Self {
+            default: settings.bind(&routes.default),
+            bound: routes.entries.iter().map(|e| settings.bind(e)).collect(),
+            routes,
+            settings,
+        }
+    }
+
+    #[inline]
+    pub(super) fn find<B>(&self, request: &http::Request<B>) -> &Arc<BoundRoute> {
+        let found = self
+            .routes
+            .position(request)
+            .and_then(|at| self.bound.get(at));
+        found.unwrap_or(&self.default)
+    }
+}
