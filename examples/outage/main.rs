@@ -1,0 +1,122 @@
+//! What retries do in an outage, with the real libraries in virtual time:
+//!
+//! `cargo run --release --example outage -- [--config FILE] [--svg FILE] [--clients N]`
+
+mod contender;
+mod plot;
+mod scenario;
+#[allow(dead_code)]
+#[path = "../setup/mod.rs"]
+mod setup;
+mod trial;
+
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::Parser;
+use tower_reprise::{BoxError, Hedge, Policy};
+
+use contender::Contender;
+use scenario::{Fault, Scenario};
+use trial::Score;
+
+/// Prints the failures and the load of each library under each kind of fault.
+#[derive(Parser)]
+struct Args {
+    /// A TOML file whose [default] policy takes the place of ours
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Plot load and failures over time
+    #[arg(long, value_name = "FILE")]
+    svg: Option<PathBuf>,
+    /// Spread the traffic over this many independent clients
+    #[arg(long, default_value = "1")]
+    clients: NonZeroUsize,
+}
+
+/// Scores the contenders side by side, each on its own thread.
+fn race(scenario: &Scenario, contenders: &[Contender], clients: usize) -> Vec<Score> {
+    std::thread::scope(|threads| {
+        let start = |contender| threads.spawn(move || trial::score(scenario, contender, clients));
+        let running: Vec<_> = contenders.iter().map(start).collect();
+        let scores = running.into_iter().map(|thread| thread.join());
+        scores
+            .map(|score| score.expect("no trial panics"))
+            .collect()
+    })
+}
+
+fn row(label: &str, cells: impl Iterator<Item = String>) {
+    let cells: String = cells.map(|cell| format!(" {cell:>17} |")).collect();
+    println!("| {label:<18} |{cells}");
+}
+
+fn header(label: &str, contenders: &[Contender]) {
+    row(label, contenders.iter().map(|c| c.name().into()));
+    row(
+        &"-".repeat(18),
+        contenders.iter().map(|_| format!("{:->17}", ":")),
+    );
+}
+
+fn failed_and_load(score: &Score) -> String {
+    format!("{:.2}%, {:.3}", score.failed, score.load)
+}
+
+fn run(args: Args) -> Result<(), BoxError> {
+    let ours = Contender::Reprise(setup::routes(args.config.as_deref())?);
+    let contenders = [
+        Contender::NoRetries,
+        Contender::Tower,
+        Contender::Backon,
+        ours,
+    ];
+    header("failed, load", &contenders);
+    for scenario in Scenario::all() {
+        let scores = race(&scenario, &contenders, args.clients.get());
+        row(scenario.name, scores.iter().map(failed_and_load));
+        if scenario.name == "outage" {
+            let cell = |score: &Score| format!("{:.2} s", score.time_to_fail);
+            row("  time to fail", scores.iter().map(cell));
+        }
+    }
+
+    let hedged = Policy::builder().hedge(Hedge::Percentile(95.0)).build()?;
+    let hedgers = [
+        Contender::NoRetries,
+        Contender::TowerHedge,
+        Contender::Reprise(hedged.into()),
+    ];
+    let slow_tail = Scenario::new("hedge at p95", Fault::SlowTail, 200.0, 60.0);
+    println!();
+    header("p99.9, load", &hedgers);
+    let cell = |score: Score| format!("{:.0} ms, {:.3}", score.tail * 1e3, score.load);
+    row(
+        slow_tail.name,
+        race(&slow_tail, &hedgers, 1).into_iter().map(cell),
+    );
+
+    let cooled = Policy::builder().cooldown(true).build()?;
+    let cooled = [Contender::Limited(cooled.into(), 50)];
+    let batch = Scenario::new("batch, 50 at once", Fault::Batch, 100.0, 30.0);
+    println!();
+    header("with a cooldown", &cooled);
+    row(
+        batch.name,
+        race(&batch, &cooled, 1).iter().map(failed_and_load),
+    );
+
+    if let Some(file) = &args.svg {
+        plot::draw(file, &contenders).map_err(|error| format!("{}: {error}", file.display()))?;
+    }
+    Ok(())
+}
+
+fn main() -> ExitCode {
+    if let Err(error) = run(Args::parse()) {
+        eprintln!("error: {error}");
+        return ExitCode::from(2);
+    }
+    ExitCode::SUCCESS
+}

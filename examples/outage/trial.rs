@@ -1,0 +1,139 @@
+//! Runs a contender through a scenario on tokio's paused clock, and scores it.
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep, sleep_until};
+use tower::ServiceExt;
+
+use super::contender::{Backend, Contender, Request, Response};
+use super::scenario::{Scenario, Server};
+
+const HOSTS: [&str; 4] = [
+    "http://a.test/",
+    "http://b.test/",
+    "http://c.test/",
+    "http://d.test/",
+];
+
+/// Everything that happened in one run.
+#[derive(Default)]
+pub struct Trial {
+    pub requests: Vec<Fate>,
+    /// When each attempt started, and whether it succeeded.
+    pub attempts: Vec<(f64, bool)>,
+}
+
+pub struct Fate {
+    pub arrived: f64,
+    pub took: f64,
+    pub succeeded: bool,
+    pub host: usize,
+}
+
+/// Means over the seeds.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Score {
+    /// The percentage of requests that failed.
+    pub failed: f64,
+    /// Attempts for each request.
+    pub load: f64,
+    /// Seconds that a failed request took.
+    pub time_to_fail: f64,
+    /// The 99.9th percentile of seconds that a request took.
+    pub tail: f64,
+}
+
+/// One run, with the requests spread over this many independent `clients`.
+pub fn run(scenario: &Scenario, contender: &Contender, clients: usize, seed: u64) -> Trial {
+    let mut runtime = tokio::runtime::Builder::new_current_thread();
+    let runtime = runtime.enable_time().start_paused(true).build();
+    runtime.expect("a runtime with no I/O").block_on(async {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let arrivals = scenario.arrivals(&mut rng);
+        let start = Instant::now();
+        let state = (Server::new(scenario.clone(), rng.fork()), Vec::new());
+        let state = Arc::new(Mutex::new(state));
+        let shared = state.clone();
+        let backend = Backend::new(tower::service_fn(move |request: Request| {
+            let host = usize::from(request.uri().host().map_or(0, |h| h.as_bytes()[0] - b'a'));
+            let now = start.elapsed().as_secs_f64();
+            let (server, attempts) = &mut *shared.lock().expect("no holder panics");
+            let (status, millis) = server.answer(now, host);
+            attempts.push((now, status == 200));
+            async move {
+                sleep(Duration::from_millis(millis)).await;
+                Ok(response(status))
+            }
+        }));
+        let client = |_| contender.client(backend.clone(), rng.u64(..));
+        let clients: Vec<_> = (0..clients).map(client).collect();
+        let uris = HOSTS.map(http::Uri::from_static);
+
+        let mut tasks = Vec::with_capacity(arrivals.len());
+        for (at, host) in arrivals {
+            let due = start + Duration::from_secs_f64(at);
+            if due > Instant::now() {
+                sleep_until(due).await;
+            }
+            let mut request = Request::default();
+            *request.uri_mut() = uris[host].clone();
+            let sent = clients[rng.usize(..clients.len())].clone().oneshot(request);
+            let arrived = start.elapsed().as_secs_f64();
+            tasks.push(tokio::spawn(async move {
+                Fate {
+                    succeeded: sent.await == Ok(true),
+                    took: start.elapsed().as_secs_f64() - arrived,
+                    arrived,
+                    host,
+                }
+            }));
+        }
+        let mut trial = Trial::default();
+        for task in tasks {
+            trial.requests.push(task.await.expect("no request panics"));
+        }
+        trial.attempts = std::mem::take(&mut state.lock().expect("no holder panics").1);
+        trial
+    })
+}
+
+fn response(status: u16) -> Response {
+    let mut response = http::Response::builder().status(status);
+    if status == 429 {
+        response = response.header("retry-after", "1");
+    }
+    response.body(String::new()).expect("a valid response")
+}
+
+/// The mean of three seeds.
+pub fn score(scenario: &Scenario, contender: &Contender, clients: usize) -> Score {
+    const SEEDS: [u64; 3] = [1, 2, 3];
+    let mut mean = Score::default();
+    let share = |part: usize, whole: usize| part as f64 / whole.max(1) as f64;
+    for seed in SEEDS {
+        let trial = run(scenario, contender, clients, seed);
+        let in_window = |at: f64| scenario.window.contains(&at);
+        let attempts = trial
+            .attempts
+            .iter()
+            .filter(|(at, _)| in_window(*at))
+            .count();
+        let requests: Vec<_> = trial
+            .requests
+            .iter()
+            .filter(|r| in_window(r.arrived))
+            .collect();
+        let scored = || requests.iter().filter(|r| scenario.scores(r.host));
+        let failures: Vec<_> = scored().filter(|r| !r.succeeded).map(|r| r.took).collect();
+        let mut times: Vec<_> = scored().map(|r| r.took).collect();
+        times.sort_by(f64::total_cmp);
+
+        let seeds = SEEDS.len() as f64;
+        mean.failed += 100.0 * share(failures.len(), times.len()) / seeds;
+        mean.load += share(attempts, requests.len()) / seeds;
+        mean.time_to_fail += failures.iter().sum::<f64>() * share(1, failures.len()) / seeds;
+        mean.tail += times.get(times.len() * 999 / 1000).unwrap_or(&0.0) / seeds;
+    }
+    mean
+}

@@ -1,0 +1,169 @@
+//! A reverse proxy that retries, and streams both ways:
+//!
+//! `cargo run --example proxy -- --listen 127.0.0.1:8080 --upstream http://127.0.0.1:3000`
+//!
+//! Routes match the request as it goes upstream. SIGHUP rereads the config.
+
+mod setup;
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use axum::Router;
+use axum::body::{Body, HttpBody};
+use axum::extract::{Request, State};
+use axum::response::{IntoResponse, Response};
+use axum::serve::ListenerExt;
+use clap::Parser;
+use http::header::{CONNECTION, HOST, TE, TRANSFER_ENCODING};
+use http::{HeaderMap, HeaderValue, StatusCode, Version};
+use tokio::net::TcpListener;
+use tower::{Layer, ServiceExt};
+use tower_reprise::{BoxError, Retry, RetryLayer, RoutesHandle};
+
+/// Forwards requests to one upstream, with retries.
+#[derive(Parser)]
+struct Args {
+    #[arg(long, value_name = "ADDR")]
+    listen: String,
+    #[arg(long, value_name = "URL")]
+    upstream: String,
+    /// A TOML file of policies and routes
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Serve Prometheus metrics here (build with `--features metrics`)
+    #[arg(long, value_name = "ADDR")]
+    metrics: Option<SocketAddr>,
+}
+
+#[derive(Clone)]
+struct Upstream {
+    client: Retry<setup::HttpsClient<Body>>,
+    base: std::sync::Arc<str>,
+}
+
+async fn forward(State(upstream): State<Upstream>, request: Request) -> Response {
+    let (mut head, body) = request.into_parts();
+    let target = head
+        .uri
+        .path_and_query()
+        .filter(|t| t.path().starts_with('/'));
+    let Some(Ok(uri)) = target.map(|target| format!("{}{target}", upstream.base).parse()) else {
+        return StatusCode::BAD_REQUEST.into_response();
+    };
+    (head.uri, head.version) = (uri, Version::HTTP_11);
+    head.extensions.clear();
+    head.headers.remove(HOST);
+    let wants_trailers = head.headers.get(TE).is_some_and(|te| te == "trailers");
+    remove_hop_headers(&mut head.headers);
+    if wants_trailers {
+        head.headers
+            .insert(TE, HeaderValue::from_static("trailers"));
+    }
+    // Without this, hyper leaves out a GET's body of unknown length.
+    if body.size_hint().exact().is_none() {
+        (head.headers).insert(TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
+    }
+    match upstream
+        .client
+        .oneshot(Request::from_parts(head, body))
+        .await
+    {
+        Ok(mut response) => {
+            *response.version_mut() = Version::HTTP_11;
+            remove_hop_headers(response.headers_mut());
+            response.into_response()
+        }
+        Err(error) => error.into_response(),
+    }
+}
+
+/// Removes the headers that concern one connection only.
+fn remove_hop_headers(headers: &mut HeaderMap) {
+    const ALWAYS: &str = "connection,keep-alive,proxy-authenticate,proxy-authorization,\
+                          proxy-connection,te,transfer-encoding,upgrade";
+    let listed: Vec<_> = headers.get_all(CONNECTION).iter().cloned().collect();
+    let lists = listed.iter().filter_map(|list| list.to_str().ok());
+    for name in lists.chain([ALWAYS]).flat_map(|list| list.split(',')) {
+        headers.remove(name.trim());
+    }
+}
+
+#[cfg(unix)]
+fn reload_on_sighup(routes: RoutesHandle, config: Option<PathBuf>) -> std::io::Result<()> {
+    use tokio::signal::unix::{SignalKind, signal};
+    let mut hangups = signal(SignalKind::hangup())?;
+    tokio::spawn(async move {
+        while hangups.recv().await.is_some() {
+            match setup::routes(config.as_deref()) {
+                Ok(new) => {
+                    routes.replace(new);
+                    eprintln!("reloaded the config");
+                }
+                Err(error) => eprintln!("keeping the old routes: {error}"),
+            }
+        }
+    });
+    Ok(())
+}
+
+#[cfg(not(unix))]
+fn reload_on_sighup(_: RoutesHandle, _: Option<PathBuf>) -> std::io::Result<()> {
+    Ok(())
+}
+
+async fn serve_metrics(address: SocketAddr) -> Result<(), BoxError> {
+    if !cfg!(feature = "metrics") {
+        return Err("--metrics: build this example with `--features metrics`".into());
+    }
+    let recorder = metrics_exporter_prometheus::PrometheusBuilder::new()
+        .with_recommended_naming(true)
+        .set_buckets(&[0.01, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0])?
+        .install_recorder()?;
+    let upkeep = recorder.clone();
+    tokio::spawn(async move {
+        loop {
+            tokio::time::sleep(std::time::Duration::from_secs(5)).await;
+            upkeep.run_upkeep();
+        }
+    });
+    let listener = TcpListener::bind(address).await?;
+    eprintln!("metrics on {}", listener.local_addr()?);
+    let page = Router::new().fallback(move || std::future::ready(recorder.render()));
+    tokio::spawn(axum::serve(listener, page).into_future());
+    Ok(())
+}
+
+async fn run(args: Args) -> Result<(), BoxError> {
+    let base = setup::url(&args.upstream)?;
+    if base.query().is_some() {
+        return Err("--upstream: the URL cannot have a query".into());
+    }
+    let layer = RetryLayer::new(setup::routes(args.config.as_deref())?)
+        .distrust_keys()
+        .mark_exhausted();
+    reload_on_sighup(layer.handle(), args.config)?;
+    if let Some(address) = args.metrics {
+        serve_metrics(address).await?;
+    }
+    let app = Router::new().fallback(forward).with_state(Upstream {
+        client: layer.layer(setup::client()),
+        base: base.to_string().trim_end_matches('/').into(),
+    });
+    let listener = TcpListener::bind(&args.listen).await;
+    let listener = listener.map_err(|error| format!("--listen {}: {error}", args.listen))?;
+    eprintln!("listening on {}", listener.local_addr()?);
+    let listener = listener.tap_io(|socket| drop(socket.set_nodelay(true)));
+    Ok(axum::serve(listener, app).await?)
+}
+
+#[tokio::main]
+async fn main() -> ExitCode {
+    setup::log();
+    if let Err(error) = run(Args::parse()).await {
+        eprintln!("error: {error}");
+        return ExitCode::from(2);
+    }
+    ExitCode::SUCCESS
+}
