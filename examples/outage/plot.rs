@@ -96,7 +96,7 @@ type Line = Vec<(f64, f64)>;
 fn series(trial: &Trial, step: f64, end: f64) -> (Line, Line) {
     let points = (0..(end / step) as u32).map(|index| {
         let span = f64::from(index) * step..f64::from(index + 1) * step;
-        let attempts = trial.attempts.iter().filter(|(at, _)| span.contains(at));
+        let attempts = trial.attempts.iter().filter(|sent| span.contains(&sent.at));
         let requests = trial.requests.iter().filter(|r| span.contains(&r.arrived));
         let failed = requests.clone().filter(|r| !r.succeeded).count();
         let x = span.start + step / 2.0;

@@ -33,16 +33,17 @@ pub struct Scenario {
     pub end: f64,
 }
 
-/// Healthy traffic comes first, so that budgets which are earned have been.
-const WARM_UP: f64 = 5.0;
+/// Traffic runs this long before the window, so that budgets which are earned have been, and this
+/// long after it, so that its last requests are not alone.
+const MARGIN: f64 = 5.0;
 
 impl Scenario {
     pub fn new(name: &'static str, fault: Fault, rate: f64, scored: f64) -> Self {
         let window = match fault {
             Fault::Batch => 0.0..scored,
-            _ => WARM_UP..WARM_UP + scored,
+            _ => MARGIN..MARGIN + scored,
         };
-        let end = window.end + if let Fault::Down = fault { 5.0 } else { 0.0 };
+        let end = window.end + MARGIN;
         Self {
             name,
             fault,
@@ -78,7 +79,7 @@ impl Scenario {
         let mut now = 0.0;
         std::iter::from_fn(|| {
             let surge =
-                matches!(self.fault, Fault::Overload(s) if (WARM_UP..WARM_UP + s).contains(&now));
+                matches!(self.fault, Fault::Overload(s) if (MARGIN..MARGIN + s).contains(&now));
             now -= (1.0 - rng.f64()).ln() / (self.rate * if surge { 2.0 } else { 1.0 });
             (now < self.end).then(|| (now, rng.usize(..hosts)))
         })

@@ -1,5 +1,6 @@
 //! Runs a contender through a scenario on tokio's paused clock, and scores it.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -20,8 +21,13 @@ const HOSTS: [&str; 4] = [
 #[derive(Default)]
 pub struct Trial {
     pub requests: Vec<Fate>,
-    /// When each attempt started, and whether it succeeded.
-    pub attempts: Vec<(f64, bool)>,
+    pub attempts: Vec<Sent>,
+}
+
+pub struct Sent {
+    pub at: f64,
+    pub succeeded: bool,
+    pub is_repeat: bool,
 }
 
 pub struct Fate {
@@ -60,7 +66,14 @@ pub fn run(scenario: &Scenario, contender: &Contender, clients: usize, seed: u64
             let now = start.elapsed().as_secs_f64();
             let (server, attempts) = &mut *shared.lock().expect("no holder panics");
             let (status, millis) = server.answer(now, host);
-            attempts.push((now, status == 200));
+            attempts.push(Sent {
+                at: now,
+                succeeded: status == 200,
+                is_repeat: request
+                    .extensions()
+                    .get::<Arc<AtomicBool>>()
+                    .is_some_and(|sent| sent.swap(true, Relaxed)),
+            });
             async move {
                 sleep(Duration::from_millis(millis)).await;
                 Ok(response(status))
@@ -78,6 +91,9 @@ pub fn run(scenario: &Scenario, contender: &Contender, clients: usize, seed: u64
             }
             let mut request = Request::default();
             *request.uri_mut() = uris[host].clone();
+            request
+                .extensions_mut()
+                .insert(Arc::new(AtomicBool::new(false)));
             let sent = clients[rng.usize(..clients.len())].clone().oneshot(request);
             let arrived = start.elapsed().as_secs_f64();
             tasks.push(tokio::spawn(async move {
@@ -117,7 +133,7 @@ pub fn score(scenario: &Scenario, contender: &Contender, clients: usize) -> Scor
         let attempts = trial
             .attempts
             .iter()
-            .filter(|(at, _)| in_window(*at))
+            .filter(|sent| in_window(sent.at))
             .count();
         let requests: Vec<_> = trial
             .requests

@@ -88,9 +88,16 @@ impl Ledger {
     }
 
     /// Whether a retry should fail now, without backing off first.
-    pub fn turns_away(&self, destination: Destination, invited: bool, now: Instant) -> bool {
+    pub fn turns_away(
+        &self,
+        destination: Destination,
+        budget: Budget,
+        invited: bool,
+        now: Instant,
+    ) -> bool {
         self.may_track(destination)
-            && self.visit(destination, None, now, |b, _| b.turns_away(invited)) == Some(true)
+            && self.visit(destination, Some(budget), now, |b, _| b.turns_away(invited))
+                == Some(true)
     }
 
     /// Notes that `destination` asked to be left alone `until` then.
@@ -175,11 +182,6 @@ impl Ledger {
         let zeroes = || (0..self.limit * 2).map(|_| AtomicU16::new(0)).collect();
         let census = self.census.get_or_init(zeroes);
         &census[destination.slot(census.len())]
-    }
-
-    #[cfg(test)]
-    pub fn len(&self) -> usize {
-        lock(&self.table).buckets.len()
     }
 }
 

@@ -253,9 +253,8 @@ impl<F, X: Exchange> Run<F, X> {
             Decision::Stop(reason) => return Err(reason),
         };
         exchange.obstacle().map_or(Ok(()), Err)?;
-        let ledger = &route.shared.ledger;
-        if route.timing.budget.is_some()
-            && ledger.turns_away(self.destination, self.is_invited(), now)
+        if let Some(budget) = route.timing.budget
+            && (route.shared.ledger).turns_away(self.destination, budget, self.is_invited(), now)
         {
             return Err(StopReason::BudgetEmpty);
         }

@@ -3,7 +3,7 @@ use std::time::{Duration, SystemTime};
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
 
 use super::{CODE_NAMES, timeout};
-use crate::engine::{Advice, Answer, Judgement, Resend};
+use crate::engine::{Advice, Answer, BoxError, Judgement, Resend};
 use crate::http::{Dialect, Head, Http, Rules};
 use crate::schedule::Verdict;
 
@@ -85,6 +85,12 @@ impl Dialect for Grpc {
         {
             let _ = headers.try_insert(TIMEOUT, left);
         }
+    }
+
+    /// A generated client looks for a `Status` among an error's causes, and returns that.
+    fn timeout_error() -> Option<BoxError> {
+        let status = tonic::Status::deadline_exceeded("the retry policy's time ran out");
+        Some(status.into())
     }
 }
 

@@ -4,7 +4,7 @@ use http::{HeaderMap, StatusCode};
 
 use super::head::Head;
 use super::{Rules, hint};
-use crate::engine::{Advice, Answer, Judgement, Resend};
+use crate::engine::{Advice, Answer, BoxError, Judgement, Resend};
 
 /// What differs between plain HTTP and a protocol carried over it.
 pub trait Dialect {
@@ -34,6 +34,11 @@ pub trait Dialect {
 
     /// Updates the headers that differ between attempts.
     fn stamp(_headers: &mut HeaderMap, _resend: Resend) {}
+
+    /// An error that the caller's library will read as a timeout.
+    fn timeout_error() -> Option<BoxError> {
+        None
+    }
 }
 
 /// Plain HTTP.

@@ -17,8 +17,6 @@ use crate::schedule::{StopReason, Verdict};
 /// How much of a failed response is read so that its connection can be used again.
 const DRAIN_LIMIT: usize = 64 * 1024;
 
-type DialectOf<W> = <<W as Wire>::Outgoing as RequestBody>::Dialect;
-
 /// One HTTP request, kept for its later attempts.
 pub struct HttpExchange<W: Wire> {
     head: Head,
@@ -45,13 +43,16 @@ impl<W: Wire> HttpExchange<W> {
         rules: &BoundRules,
         options: Options,
         keeps: bool,
-    ) -> Self {
+    ) -> Self
+    where
+        W::Outgoing: RequestBody,
+    {
         let policy = &rules.policy;
         let generated = policy.generate_key
             && safety::generate_key(&request.method().clone(), request.headers_mut());
         let declared = Declared {
             request: options.idempotent,
-            policy: DialectOf::<W>::idempotent(policy),
+            policy: W::Dialect::idempotent(policy),
             trusts_key: generated || policy.trust_keys.unwrap_or(rules.layer.trust_keys),
         };
         let (method, headers) = (request.method(), request.headers());
@@ -77,7 +78,7 @@ impl<W: Wire> HttpExchange<W> {
     }
 
     fn reads_bodies(&self) -> bool {
-        DialectOf::<W>::READS_BODIES && !self.tunnels
+        W::Dialect::READS_BODIES && !self.tunnels
     }
 
     /// What is left to read of a response that has this verdict from everything but its buffering.
@@ -97,7 +98,7 @@ impl<W: Wire, E> Glance<E> for HttpExchange<W> {
             return Judgement::UNREAD_ERROR;
         };
         let (status, headers) = W::head(response);
-        let mut judgement = DialectOf::<W>::classify(&rules.policy, status, headers);
+        let mut judgement = W::Dialect::classify(&rules.policy, status, headers);
         let classifier = rules.policy.classify_head.as_ref();
         if let Some(verdict) = classifier.and_then(|classify| classify(status, headers)) {
             judgement = Judgement::answered(verdict, judgement.answer);
@@ -180,7 +181,7 @@ impl<W: Wire> Exchange for HttpExchange<W> {
     }
 
     fn own_deadline(&self) -> Option<Duration> {
-        DialectOf::<W>::deadline(&self.head)
+        W::Dialect::deadline(&self.head)
     }
 
     fn target(&self) -> Target<'_> {
@@ -201,7 +202,7 @@ impl<W: Wire> Exchange for HttpExchange<W> {
     }
 
     fn advice(held: &Self::Held, wall: SystemTime) -> Advice {
-        DialectOf::<W>::advice(held.headers(), wall)
+        W::Dialect::advice(held.headers(), wall)
     }
 
     fn inner_report(held: &Self::Held) -> Option<&Report> {
@@ -231,7 +232,7 @@ impl<W: Wire> Exchange for HttpExchange<W> {
 
     fn build(&mut self, body: W::Outgoing, resend: Resend) -> Option<W::Request> {
         let mut parts = self.head.rebuild()?;
-        DialectOf::<W>::stamp(&mut parts.headers, resend);
+        W::Dialect::stamp(&mut parts.headers, resend);
         W::request(Request::from_parts(parts, body))
     }
 
@@ -264,7 +265,7 @@ impl<W: Wire> Exchange for HttpExchange<W> {
             error.mark();
         }
         if error.is_timeout() && error.source_mut().is_none() {
-            *error.source_mut() = W::Outgoing::timeout_error();
+            *error.source_mut() = W::Dialect::timeout_error();
         }
         W::fail(error)
     }

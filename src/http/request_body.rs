@@ -41,12 +41,6 @@ pub trait RequestBody: Sized {
     fn take_stream(&mut self) -> Option<(Body, Rebuild<Self>)> {
         None
     }
-
-    /// An error that the caller's library will read as a timeout.
-    #[doc(hidden)]
-    fn timeout_error() -> Option<BoxError> {
-        None
-    }
 }
 
 macro_rules! in_memory {
@@ -100,9 +94,12 @@ impl RequestBody for Body {
 }
 
 /// What is kept of a request's body for its later attempts.
+///
+/// It carries its functions, and does not ask for `B: RequestBody`: rustc cannot prove that bound
+/// for a body with a boxed error when it checks whether an `async` block is `Send`.
 pub enum KeptBody<B> {
     Nothing,
-    Shared(B),
+    Shared(B, fn(&mut B) -> Option<B>),
     Recorded(Box<Recorded<B>>),
 }
 
@@ -117,7 +114,7 @@ impl<B: RequestBody> KeptBody<B> {
     #[inline]
     pub fn keep(body: &mut B, rules: &BoundRules, factory: Option<BodyFactory>) -> Self {
         match body.share() {
-            Some(shared) => Self::Shared(shared),
+            Some(shared) => Self::Shared(shared, B::share),
             None => Self::record(body, rules, factory),
         }
     }
@@ -137,7 +134,9 @@ impl<B: RequestBody> KeptBody<B> {
             factory,
         }))
     }
+}
 
+impl<B> KeptBody<B> {
     /// Why the body cannot be sent again, if so.
     pub fn obstacle(&self) -> Option<StopReason> {
         let Self::Recorded(recorded) = self else {
@@ -155,7 +154,7 @@ impl<B: RequestBody> KeptBody<B> {
     pub fn again(&mut self, number: u32, role: Role) -> Result<B, Halt> {
         let recorded = match self {
             Self::Nothing => return Err(StopReason::BodyTooLarge.into()),
-            Self::Shared(body) => return body.share().ok_or(StopReason::BodyTooLarge.into()),
+            Self::Shared(body, share) => return share(body).ok_or(StopReason::BodyTooLarge.into()),
             Self::Recorded(recorded) => &mut **recorded,
         };
         let replayed = recorded.recording.replay(number, role == Role::Hedge);

@@ -36,6 +36,7 @@ impl fmt::Debug for Rules {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Rules")
             .field("statuses", &self.statuses)
+            .field("grpc_codes", &format_args!("{:#b}", self.grpc_codes))
             .field("idempotent", &self.idempotent)
             .field("trust_keys", &self.trust_keys)
             .field("generate_key", &self.generate_key)

@@ -5,13 +5,14 @@ use bytes::Bytes;
 use http::{HeaderMap, Request, Response, StatusCode};
 use http_body::Body;
 
-use super::{RequestBody, ResponseBody, hint};
+use super::{Dialect, RequestBody, ResponseBody, hint};
 use crate::engine::{Answer, Error, Report};
 
 /// The request and response types of one library, and how they map to those of `http`.
 pub trait Wire {
     type Request;
-    type Outgoing: RequestBody;
+    type Outgoing;
+    type Dialect: Dialect;
     type Response;
     type Incoming: Body<Data = Bytes>;
     type Ok;
@@ -39,11 +40,11 @@ pub trait Wire {
     fn fail(error: Error) -> Result<Self::Ok, Self::Err>;
 }
 
-/// The types of `http` themselves, with errors of type `E`.
-pub struct HttpWire<B, R, E>(PhantomData<fn(B, R, E)>);
+/// The types of `http` themselves, in dialect `D` and with errors of type `E`.
+pub struct HttpWire<B, D, R, E>(PhantomData<fn(B, D, R, E)>);
 
-pub type ClientWire<B, R> = HttpWire<B, R, Error>;
-pub type ServerWire<B, R> = HttpWire<B, R, Infallible>;
+pub type ClientWire<B, R> = HttpWire<B, <B as RequestBody>::Dialect, R, Error>;
+pub type ServerWire<B, R> = HttpWire<B, <B as RequestBody>::Dialect, R, Infallible>;
 
 /// How one side of a connection reports that there is no response.
 pub trait Side: Sized {
@@ -68,9 +69,10 @@ impl Side for Infallible {
     }
 }
 
-impl<B: RequestBody, R: Body<Data = Bytes>, E: Side> Wire for HttpWire<B, R, E> {
+impl<B, D: Dialect, R: Body<Data = Bytes>, E: Side> Wire for HttpWire<B, D, R, E> {
     type Request = Request<B>;
     type Outgoing = B;
+    type Dialect = D;
     type Response = Response<R>;
     type Incoming = R;
     type Ok = Response<ResponseBody<R>>;

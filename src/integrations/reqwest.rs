@@ -61,12 +61,9 @@ impl RequestBuilderExt for RequestBuilder {
         let (client, request) = self.build_split();
         // reqwest shows a request's extensions only through this conversion.
         let request = request.and_then(|request| {
-            let url = request.url().clone();
             let mut request = http::Request::try_from(request)?;
             request.extensions_mut().insert(own);
-            let mut request = Request::try_from(request)?;
-            *request.url_mut() = url;
-            Ok(request)
+            request.try_into()
         });
         send(layer.layer(client), request)
     }
@@ -100,9 +97,6 @@ impl<E: Into<BoxError>> Protocol<Request, Response, E> for Client {
         let bare = request.try_clone().and_then(|bare| bare.try_into().ok());
         let mut lent: http::Request<reqwest::Body> = bare.unwrap_or_default();
         (*lent.headers_mut(), *lent.body_mut()) = (headers, body.unwrap_or_default());
-        if let Some(fragment) = request.url().fragment() {
-            lent.extensions_mut().insert(Fragment(fragment.into()));
-        }
         let call = begin_http(table, &mut lent);
         let (parts, body) = lent.into_parts();
         (*request.headers_mut(), *request.body_mut()) = (parts.headers, has_body.then_some(body));
@@ -114,16 +108,13 @@ impl<E: Into<BoxError>> Protocol<Request, Response, E> for Client {
     }
 }
 
-/// The part of a URL that a `Uri` drops, kept for the response's URL.
-#[derive(Clone)]
-struct Fragment(String);
-
 #[derive(Debug)]
 pub struct ReqwestWire;
 
 impl Wire for ReqwestWire {
     type Request = Request;
     type Outgoing = reqwest::Body;
+    type Dialect = Http;
     type Response = Response;
     type Incoming = reqwest::Body;
     type Ok = Response;
@@ -131,11 +122,8 @@ impl Wire for ReqwestWire {
 
     const COMPOUND: bool = true;
 
-    fn request(mut request: http::Request<reqwest::Body>) -> Option<Request> {
-        let fragment = request.extensions_mut().remove::<Fragment>();
-        let mut request = Request::try_from(request).ok()?;
-        (request.url_mut()).set_fragment(fragment.as_ref().map(|fragment| &*fragment.0));
-        Some(request)
+    fn request(request: http::Request<reqwest::Body>) -> Option<Request> {
+        request.try_into().ok()
     }
 
     fn head(response: &Response) -> (StatusCode, &HeaderMap) {

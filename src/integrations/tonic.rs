@@ -2,7 +2,7 @@ use std::error::Error as StdError;
 
 use http_body::Body as _;
 
-use crate::engine::{BoxError, ErrorKind};
+use crate::engine::ErrorKind;
 use crate::grpc::Grpc;
 use crate::http::{Body, Finding, Rebuild, RequestBody};
 
@@ -15,12 +15,6 @@ impl RequestBody for tonic::body::Body {
 
     fn take_stream(&mut self) -> Option<(Body, Rebuild<Self>)> {
         Some((Body::wrap(std::mem::take(self)), Self::new))
-    }
-
-    /// A generated client looks for a `Status` among an error's causes, and returns that.
-    fn timeout_error() -> Option<BoxError> {
-        let status = tonic::Status::deadline_exceeded("the retry policy's time ran out");
-        Some(status.into())
     }
 }
 

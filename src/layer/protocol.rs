@@ -79,7 +79,7 @@ where
 }
 
 #[inline]
-pub fn begin_http<W: Wire>(
+pub fn begin_http<W: Wire<Outgoing: RequestBody>>(
     table: &Table,
     request: &mut Request<W::Outgoing>,
 ) -> Call<HttpExchange<W>> {

@@ -1,0 +1,223 @@
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use tokio::time::{Instant, sleep};
+use tower_reprise::testing::Step;
+use tower_reprise::{Budget, PolicyBuilder, RetryLayer, StopReason};
+
+use crate::rig::*;
+
+/// A budget that only answers refill, and that nobody waits for.
+pub fn still(tokens: u32) -> Budget {
+    Budget::default()
+        .tokens(tokens)
+        .per_second(0.0)
+        .patience(Duration::ZERO)
+}
+
+fn greedy(budget: Budget) -> PolicyBuilder {
+    exact().constant(ms(1)).max_attempts(10_000).budget(budget)
+}
+
+/// Spends what `uri`'s bucket holds on failed retries, and counts them.
+async fn spend(layer: &RetryLayer, uri: &str) -> u32 {
+    send(layer, &script([503]), request("GET", uri, ""))
+        .await
+        .1
+        .attempts()
+        - 1
+}
+
+const HOST: &str = "http://host.test/";
+
+#[tokio::test(start_paused = true)]
+async fn a_ratio_of_six_tenths_gives_sixty_retries_for_a_hundred_answers() {
+    for answer in [200, 404] {
+        let layer = layer(greedy(still(100).per_answer(0.6)));
+        assert_eq!(spend(&layer, HOST).await, 100);
+        for _ in 0..100 {
+            send(&layer, &script([answer]), get()).await.0.unwrap();
+        }
+        assert_eq!(spend(&layer, HOST).await, 60);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn failures_earn_nothing_and_the_bucket_holds_no_more_than_its_size() {
+    let layer = layer(greedy(still(3).per_answer(1.0).per_second(1.0)));
+    assert_eq!(spend(&layer, HOST).await, 3);
+    let refusal = status(503).header("x-should-retry", "false");
+    for step in [refusal, status(503), Step::error(std::io::ErrorKind::Other)] {
+        drop(send(&layer, &script([step]), post()).await);
+    }
+    assert_eq!(spend(&layer, HOST).await, 0);
+    sleep(secs(2)).await;
+    assert_eq!(spend(&layer, HOST).await, 2);
+    sleep(secs(60)).await;
+    assert_eq!(spend(&layer, HOST).await, 3);
+}
+
+#[tokio::test(start_paused = true)]
+async fn retries_that_work_are_free() {
+    let layer = layer(greedy(still(1).per_answer(0.0)));
+    for answer in [200, 404, 200] {
+        assert_eq!(
+            send(&layer, &script([503, answer]), get())
+                .await
+                .1
+                .attempts(),
+            2
+        );
+    }
+    assert_eq!(spend(&layer, HOST).await, 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn each_authority_has_a_bucket_that_clones_share() {
+    let layer = layer(greedy(still(2)));
+    for (uri, retries) in [
+        (HOST, 2),
+        ("https://HOST.Test/other", 0),
+        ("http://host.test:8080/", 2),
+        ("http://host.test:8081/", 2),
+        ("http://most.test:8081/", 2),
+        ("http://ab/", 2),
+        ("http://AB/", 0),
+        ("http://ba/", 2),
+        ("/no-authority", 2),
+        ("/none-either", 0),
+    ] {
+        assert_eq!(spend(&layer.clone(), uri).await, retries, "{uri}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_dry_bucket_is_waited_for_and_then_failures_return_at_once() {
+    let layer = layer(exact().budget(Budget::default().tokens(1).per_second(0.0)));
+    let start = Instant::now();
+    let (outcome, report) = send(&layer, &script([503]), get()).await;
+    assert_eq!(
+        (report.delays(), start.elapsed()),
+        (vec![ms(200), ms(5400)], ms(5600))
+    );
+    assert_eq!(
+        (outcome.unwrap().status().as_u16(), report.stop_reason()),
+        (503, StopReason::BudgetEmpty)
+    );
+
+    let (_, report) = send(&layer, &script([503]), get()).await;
+    assert_eq!(
+        (report.delays(), report.stop_reason()),
+        (vec![], StopReason::BudgetEmpty)
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_dry_spell_ends_when_the_bucket_is_half_full() {
+    for (answers, waits) in [(1, false), (2, true)] {
+        let budget = still(4).per_answer(1.0).patience(secs(5));
+        let layer = layer(greedy(budget));
+        spend(&layer, HOST).await;
+        for _ in 0..answers {
+            send(&layer, &script([200]), get()).await.0.unwrap();
+        }
+        let (_, report) = send(&layer, &script([503]), get()).await;
+        assert_eq!(
+            (report.attempts() - 1, report.total_wait() > secs(5)),
+            (answers, waits)
+        );
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn waiters_are_admitted_in_order_by_time_and_then_by_each_success() {
+    let layer = layer(
+        exact()
+            .constant(ms(100))
+            .budget(Budget::default().tokens(1).per_answer(0.0)),
+    );
+    let slow = status(200).after(ms(10));
+    let first = [status(503), status(503), slow.clone()];
+    let scripts = [&first[..], &first[1..], &first[1..]].map(|steps| script(steps.to_vec()));
+    join_all(scripts.iter().map(|script| send(&layer, script, get()))).await;
+    let times = scripts.map(|script| *script.times().last().unwrap());
+    assert_eq!(times, [1120, 1100, 1110].map(ms));
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_invited_retry_waits_for_its_token_until_the_deadline() {
+    for (per_second, deadline, attempts, end) in [
+        (0.1, Some(secs(30)), 3, 11),
+        (0.1, None, 3, 11),
+        (0.0, Some(secs(30)), 2, 30),
+        // No token would ever come, and no deadline.
+        (0.0, None, 2, 7),
+    ] {
+        let budget = Budget::default().tokens(1).per_second(per_second);
+        let hinted = || status(429).header("retry-after", "1");
+        let start = Instant::now();
+        let policy = exact().deadline(deadline).budget(budget);
+        let (outcome, report, _) = play(policy, [hinted(), hinted(), status(200)], get()).await;
+        assert_eq!(
+            (report.attempts(), start.elapsed().as_secs()),
+            (attempts, end)
+        );
+        assert_eq!(
+            report.stop_reason() == StopReason::BudgetEmpty,
+            outcome.unwrap().status() == 429
+        );
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn only_so_many_wait() {
+    let budget = Budget::default().tokens(1).per_second(0.0).max_waiters(3);
+    let (layer, script) = (layer(exact().max_attempts(2).budget(budget)), script([503]));
+    let reports = join_all((0..9).map(|_| send(&layer, &script, get()))).await;
+    assert_eq!(
+        reports
+            .iter()
+            .filter(|(_, report)| report.total_wait() > secs(5))
+            .count(),
+        3
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn cancelling_returns_a_token_only_if_its_attempt_had_not_started() {
+    let budget = || greedy(still(3));
+    let hangs_first = std::sync::atomic::AtomicBool::new(true);
+    let in_hook = budget().before_retry(move |head, _| {
+        let hangs = hangs_first.swap(false, std::sync::atomic::Ordering::SeqCst);
+        async move {
+            if hangs {
+                std::future::pending().await
+            } else {
+                Ok(head)
+            }
+        }
+    });
+    for (policy, left) in [(in_hook, 3), (budget(), 2)] {
+        let layer = layer(policy);
+        let sent = send(&layer, &script([status(503), Step::hang()]), get());
+        tokio::time::timeout(secs(1), sent).await.unwrap_err();
+        assert_eq!(spend(&layer, HOST).await, left);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_cancelled_waiter_leaves_the_watch_to_the_next() {
+    let layer = layer(
+        exact()
+            .constant(ms(100))
+            .budget(Budget::default().tokens(1)),
+    );
+    let cancelled = tokio::spawn(send(&layer, &script([503]), get()));
+    sleep(ms(300)).await;
+    let script = script([503, 200]);
+    let next = tokio::spawn(send(&layer, &script, get()));
+    sleep(ms(300)).await;
+    cancelled.abort();
+    next.await.unwrap().0.unwrap();
+    assert_eq!(script.times(), [0, 800].map(ms));
+}
