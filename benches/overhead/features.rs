@@ -1,0 +1,177 @@
+//! Each further feature, beside the nearest thing that tower offers.
+
+use std::cell::Cell;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use http_body_util::{BodyExt, Full};
+use tokio::runtime::Runtime;
+use tower::retry::Retry;
+use tower::{Layer, Service, ServiceExt, service_fn};
+use tower_reprise::{Hedge, Override, Policy, PolicyBuilder, RetryLayer};
+
+use crate::first_try::{TOWER, inner, tower};
+use crate::peers::*;
+use crate::race::*;
+
+const SECOND: Duration = Duration::from_secs(1);
+
+fn ours<S: Clone>(policy: PolicyBuilder, inner: S) -> tower_reprise::Retry<S> {
+    RetryLayer::new(policy.build().unwrap()).layer(inner)
+}
+
+fn versus<'a>(
+    make: fn() -> Request,
+    ours: impl Service<Request> + 'a,
+    peer: impl Service<Request> + 'a,
+) -> Vec<(&'static str, Batch<'a>)> {
+    let bare = calls(16, make, inner::<_, Response>());
+    vec![
+        ("bare", bare),
+        (OURS, calls(16, make, ours)),
+        (TOWER, calls(16, make, peer)),
+    ]
+}
+
+/// Calls that need the runtime to turn.
+fn awaited<'a>(
+    runtime: &'a Runtime,
+    size: u32,
+    mut service: impl Service<Request> + 'a,
+) -> Batch<'a> {
+    Box::new(move || {
+        let requests: Vec<_> = (0..size).map(|_| Shape::USUAL.request()).collect();
+        runtime.block_on(async {
+            let start = Instant::now();
+            for request in requests {
+                assert!(
+                    service
+                        .ready()
+                        .await
+                        .ok()
+                        .unwrap()
+                        .call(request)
+                        .await
+                        .is_ok()
+                );
+            }
+            start.elapsed().as_nanos() as f64 / f64::from(size)
+        })
+    })
+}
+
+#[derive(Clone)]
+struct Always;
+
+impl tower::hedge::Policy<Request> for Always {
+    fn clone_request(&self, request: &Request) -> Option<Request> {
+        Some(request.clone())
+    }
+
+    fn can_retry(&self, _: &Request) -> bool {
+        true
+    }
+}
+
+pub fn run(runtime: &Runtime) {
+    let table = Table::new("Added with a feature in use", &[OURS, TOWER]);
+    let (inner, policy) = (inner::<Request, Response>, Policy::builder);
+    let get = || Shape::USUAL.request();
+
+    let flaky = || {
+        let calls = std::rc::Rc::new(Cell::new(0));
+        service_fn(move |request: Request| {
+            later::<Response>(
+                request,
+                if calls.replace(calls.get() + 1) % 3 == 2 {
+                    200
+                } else {
+                    503
+                },
+            )
+        })
+    };
+    table.race("two retries with zero delay", || {
+        let peer = Retry::new(TowerPolicy::new(true, Duration::ZERO), flaky());
+        let ours = awaited(runtime, 64, ours(policy().base(Duration::ZERO), flaky()));
+        vec![
+            ("bare", awaited(runtime, 64, inner())),
+            (OURS, ours),
+            (TOWER, awaited(runtime, 2, peer)),
+        ]
+    });
+    table.race("attempt timeout (tower: + `Timeout`)", || {
+        let peer = tower(tower::timeout::Timeout::new(inner(), SECOND));
+        versus(get, ours(policy().attempt_timeout(SECOND), inner()), peer)
+    });
+    table.race("hedge at p95, not due (tower: `Hedge` alone)", || {
+        let peer = tower::hedge::Hedge::new(inner(), Always, 10, 0.95, SECOND / 10);
+        let slow = service_fn(|_: Request| async {
+            tokio::time::sleep(SECOND / 50).await;
+            Ok::<_, Failure>(Response::default())
+        });
+        let layer = RetryLayer::new(policy().hedge(Hedge::Percentile(95.0)).build().unwrap());
+        runtime.block_on(futures_util::future::join_all(
+            (0..64).map(|_| layer.layer(slow).oneshot(get())),
+        ));
+        versus(get, layer.layer(inner()), peer)
+    });
+    table.race("cooldown on", || {
+        versus(get, ours(policy().cooldown(true), inner()), tower(inner()))
+    });
+    table.race("observer", || {
+        let layer = RetryLayer::new(Policy::default())
+            .with_observer(|event| _ = std::hint::black_box(event));
+        versus(get, layer.layer(inner()), tower(inner()))
+    });
+    table.race("per-request deadline", || {
+        let own = || {
+            let mut request = Shape::USUAL.request();
+            request
+                .extensions_mut()
+                .insert(Override::new().deadline(SECOND));
+            request
+        };
+        versus(own, ours(policy(), inner()), tower(inner()))
+    });
+    let post = || {
+        let mut request = Shape {
+            fresh: true,
+            ..Shape::USUAL
+        }
+        .request();
+        (*request.method_mut(), *request.body_mut()) = (http::Method::POST, vec![0; 300].into());
+        request
+    };
+    table.race("POST with a body", || {
+        versus(post, ours(policy(), inner()), tower(inner()))
+    });
+    table.race("POST with a generated key", || {
+        let keyed = tower(inner()).map_request(|mut request: Request| {
+            let key = format!("\"{}\"", uuid::Uuid::new_v4());
+            request
+                .headers_mut()
+                .insert("idempotency-key", key.try_into().unwrap());
+            request
+        });
+        versus(post, ours(policy().generate_key(true), inner()), keyed)
+    });
+    for (case, len) in [
+        ("classify a 200 B body (tower: + collect)", 200),
+        ("classify 1 KiB of a 1 MiB body", 1 << 20),
+    ] {
+        table.race(case, || {
+            let body = Bytes::from(vec![0; len]);
+            let with_body = inner().map_response(move |response| response.map(|_| Full::new(body)));
+            let collected = with_body.clone().and_then(|response: Response| async {
+                let (head, body) = response.into_parts();
+                let body = std::hint::black_box(body.collect().await.unwrap().to_bytes());
+                Ok::<_, Failure>(Response::from_parts(head, Full::new(body)))
+            });
+            let classified = policy().classify_body(1024, |_, _, prefix| {
+                std::hint::black_box(prefix).first().and(None)
+            });
+            versus(get, ours(classified, with_body), tower(collected))
+        });
+    }
+}

@@ -1,0 +1,21 @@
+//! The time that the layer adds, beside its peers: `cargo bench --bench overhead [-- PART_OF_A_CASE]`
+
+mod features;
+mod first_try;
+mod loopback;
+#[path = "../peers/mod.rs"]
+mod peers;
+mod race;
+mod scale;
+
+fn main() {
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()
+        .unwrap();
+    let _timers = runtime.enter();
+    first_try::run();
+    features::run(&runtime);
+    scale::run();
+    loopback::run(&runtime);
+}
