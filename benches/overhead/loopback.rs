@@ -71,7 +71,7 @@ impl Load {
     }
 
     fn batch<'a>(self, runtime: &'a Runtime, mut send: impl AsyncFnMut() + 'a) -> Batch<'a> {
-        let size = if self.0 + self.1 > 1 << 20 { 1 } else { 8 };
+        let size = if self.0 + self.1 > 1 << 20 { 1 } else { 40 };
         Box::new(move || {
             runtime.block_on(async {
                 let start = Instant::now();

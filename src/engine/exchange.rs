@@ -94,8 +94,8 @@ impl Halt {
 #[derive(Clone, Copy, Debug)]
 pub struct Resend {
     pub number: u32,
-    /// What is left of [`Exchange::own_deadline`].
-    pub time_left: Option<Duration>,
+    /// Time since the request began.
+    pub elapsed: Duration,
 }
 
 pub type HookFuture<T> = Pin<Box<dyn Future<Output = Result<T, BoxError>> + Send>>;
@@ -145,8 +145,9 @@ pub trait Exchange {
         None
     }
 
-    fn own_deadline(&self) -> Option<Duration> {
-        None
+    /// The request's deadline, given its policy's.
+    fn deadline(&self, policy: Option<Duration>) -> Option<Duration> {
+        policy
     }
 
     fn target(&self) -> Target<'_> {
@@ -171,7 +172,7 @@ pub trait Exchange {
     fn hook(&self, rules: &Self::Rules, previous: Attempt) -> Option<HookFuture<Self::Edit>>;
 
     /// Makes the hook's result the request, for this attempt and the later ones.
-    fn apply(&mut self, edit: Self::Edit);
+    fn apply(&mut self, rules: &Self::Rules, edit: Self::Edit);
 
     fn build(&mut self, claim: Self::Claim, resend: Resend) -> Option<Self::Request>;
 

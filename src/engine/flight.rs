@@ -119,8 +119,10 @@ impl<F, H> Flight<F, H> {
                     });
                 }
             };
-            let poll = || nesting::watch(&mut self.nested, || future.map(|f| f.poll(cx)));
-            let Some(Poll::Ready(result)) = within(self.scope.as_deref(), poll).flatten() else {
+            let watch = nesting::Watch::start();
+            let polled = within(self.scope.as_deref(), || future.map(|f| f.poll(cx)));
+            self.nested |= watch.saw_one_give_up();
+            let Some(Poll::Ready(result)) = polled.flatten() else {
                 return Poll::Pending;
             };
             // A finished future may still hold a permit that the next attempt needs.

@@ -6,10 +6,9 @@ use std::time::Instant;
 
 use pin_project_lite::pin_project;
 
-use super::flight::Stage;
 use super::run::Run;
-use super::{Answer, BoxError, EventKind, Exchange, Glance, Report, Route};
-use super::{Target, Transport, Unread, nesting};
+use super::{Answer, BoxError, Exchange, Glance, Report, Route};
+use super::{Transport, Unread, nesting};
 use crate::budget::Destination;
 use crate::clock::{Sleep, SleepKind};
 use crate::schedule::Verdict;
@@ -37,36 +36,35 @@ pin_project! {
 
 enum State<F, X: Exchange> {
     /// The first attempt is running, perhaps against the earliest of its timeouts and its hedge.
+    /// With no first attempt, the request is over.
     First(Option<Sleep>),
     /// It failed, was interrupted, or could not start at once.
     Run(Box<Run<F, X>>),
-    Done,
 }
 
 impl<T, F, X: Exchange> ResponseFuture<T, F, X> {
-    /// Starts `call`. Unless its destination is cooling down, `send` makes the first attempt on
-    /// `sender`; `keep` then turns that into the transport for later ones, if there can be any.
-    #[inline]
-    pub(crate) fn start<S>(
-        call: Call<X>,
-        mut sender: S,
-        send: impl FnOnce(&mut S) -> F,
-        keep: impl FnOnce(S, bool) -> T,
-    ) -> Self {
-        let route = &*call.route;
-        let started = (X::ALWAYS_TIMED || route.is_timed).then(|| route.now());
-        let cooling = match started {
-            Some(now) if route.timing.cooldown => Run::cooling(&call, now),
-            _ => None,
-        };
-        let first = cooling.is_none().then(|| send(&mut sender));
+    /// A call whose `first` attempt has been sent. `keep` makes the transport for later ones.
+    #[inline(always)]
+    pub(crate) fn sent(call: Call<X>, started: Option<Instant>, first: F, keep: impl FnOnce() -> T) -> Self {
         Self {
-            transport: (route.timing.resends()).then(|| keep(sender, first.is_some())),
-            first,
+            transport: call.route.timing.resends().then(keep),
+            first: Some(first),
             call,
             started,
             nested: false,
-            state: cooling.map_or(State::First(None), State::Run),
+            state: State::First(None),
+        }
+    }
+
+    /// A call whose first attempt must wait.
+    pub(crate) fn held(call: Call<X>, run: Box<Run<F, X>>, transport: T) -> Self {
+        Self {
+            transport: Some(transport),
+            first: None,
+            call,
+            started: None,
+            nested: false,
+            state: State::Run(run),
         }
     }
 
@@ -76,8 +74,52 @@ impl<T, F, X: Exchange> ResponseFuture<T, F, X> {
     }
 
     /// `report` receives the report, if the caller wants it.
-    #[inline]
+    #[inline(always)]
     fn poll_into<E>(
+        mut self: Pin<&mut Self>,
+        report: Option<&mut Option<Report>>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<X::Ok, X::Err>>
+    where
+        T: Transport<X::Request, Future = F, Error = E>,
+        F: Future<Output = Result<X::Response, E>>,
+        X: Glance<E>,
+        E: Into<BoxError>,
+    {
+        let mut this = self.as_mut().project();
+        let call = this.call;
+        if let (State::First(alarm), Some(first)) = (&mut *this.state, this.first.as_mut().as_pin_mut()) {
+            let watch = nesting::Watch::start();
+            let polled = first.poll(cx);
+            *this.nested |= watch.saw_one_give_up();
+            let ended = match polled {
+                Poll::Pending if !call.route.has_alarm => return Poll::Pending,
+                Poll::Pending => {
+                    ready!(call.poll_alarm(alarm, *this.started, cx));
+                    None
+                }
+                Poll::Ready(result) => {
+                    this.first.set(None);
+                    let judgement = call.exchange.glance(&call.route.rules, &result);
+                    let settled = judgement.unread == Unread::Nothing;
+                    match result {
+                        Ok(response) if settled && judgement.verdict == Verdict::Success => {
+                            *alarm = None;
+                            call.succeed(judgement.answer, *this.started, report);
+                            return Poll::Ready(Ok(call.exchange.pass(response)));
+                        }
+                        result => Some((result, judgement)),
+                    }
+                }
+            };
+            *this.state = State::Run(Run::adopt(call, ended, *this.started, *this.nested));
+        }
+        self.poll_run(report, cx)
+    }
+
+    /// Kept out of line, so that a first-try success runs through little code.
+    #[inline(never)]
+    fn poll_run<E>(
         self: Pin<&mut Self>,
         report: Option<&mut Option<Report>>,
         cx: &mut Context<'_>,
@@ -89,39 +131,12 @@ impl<T, F, X: Exchange> ResponseFuture<T, F, X> {
         E: Into<BoxError>,
     {
         let mut this = self.project();
-        let call = this.call;
-        if let (State::First(alarm), Some(first)) =
-            (&mut *this.state, this.first.as_mut().as_pin_mut())
-        {
-            let stage = match nesting::watch(this.nested, || first.poll(cx)) {
-                Poll::Pending if !call.route.has_alarm => return Poll::Pending,
-                Poll::Pending => {
-                    ready!(call.poll_alarm(alarm, *this.started, cx));
-                    Stage::First
-                }
-                Poll::Ready(result) => {
-                    this.first.set(None);
-                    let judgement = call.exchange.glance(&call.route.rules, &result);
-                    let settled = judgement.unread == Unread::Nothing;
-                    match result {
-                        Ok(response) if settled && judgement.verdict == Verdict::Success => {
-                            *this.state = State::Done;
-                            call.succeed(judgement.answer, *this.started, report);
-                            return Poll::Ready(Ok(call.exchange.pass(response)));
-                        }
-                        result => Stage::examining::<X, E>(result, judgement),
-                    }
-                }
-            };
-            *this.state = State::Run(Run::adopt(call, stage, *this.started, *this.nested));
-        }
-        let State::Run(run) = &mut *this.state else {
+        let (State::Run(run), exchange) = (&mut *this.state, &mut this.call.exchange) else {
             return Poll::Pending;
         };
-        let halt = ready!(run.poll(this.first.as_mut(), this.transport, &mut call.exchange, cx));
-        let (output, finished) = run.finish(halt, &mut call.exchange);
-        *this.state = State::Done;
-        *this.transport = None;
+        let halt = ready!(run.poll(this.first.as_mut(), this.transport, exchange, cx));
+        let (output, finished) = run.finish(halt, exchange);
+        (*this.state, *this.transport) = (State::First(None), None);
         this.first.set(None);
         if let Some(report) = report {
             *report = Some(finished);
@@ -130,7 +145,24 @@ impl<T, F, X: Exchange> ResponseFuture<T, F, X> {
     }
 }
 
+/// How a call begins.
+pub enum Start<F, X: Exchange> {
+    /// Its first attempt goes out now, which is this time if anything needs to know.
+    Now(Option<Instant>),
+    /// Its destination is cooling down.
+    Later(Box<Run<F, X>>),
+}
+
 impl<X: Exchange> Call<X> {
+    #[inline(always)]
+    pub fn start<F>(&self) -> Start<F, X> {
+        let started = (X::ALWAYS_TIMED || self.route.is_timed).then(|| self.route.now());
+        if self.route.timing.cooldown && let Some(run) = started.and_then(|now| Run::cooling(self, now)) {
+            return Start::Later(run);
+        }
+        Start::Now(started)
+    }
+
     /// Ready when the first attempt has run into a timeout, or is due to be hedged.
     fn poll_alarm(
         &self,
@@ -152,23 +184,14 @@ impl<X: Exchange> Call<X> {
     }
 
     /// Books a first-try success, which as a rule is of interest to nobody.
-    #[inline]
+    #[inline(always)]
     fn succeed(&self, answer: Answer, started: Option<Instant>, out: Option<&mut Option<Report>>) {
         let route = &*self.route;
         if route.shared.ledger.may_track(self.destination) {
             (route.shared.ledger).credit(self.destination, false, route.now());
         }
         if out.is_some() || route.watches_first_tries() {
-            let duration = started.map(|at| route.now().saturating_duration_since(at));
-            duration.inspect(|latency| route.record_latency(*latency));
-            let report = Report::first_try(answer, duration);
-            for attempt in report.history() {
-                route.emit(Target::default(), EventKind::AttemptEnded(attempt));
-            }
-            route.emit(Target::default(), EventKind::Finished(&report));
-            if let Some(out) = out {
-                *out = Some(report);
-            }
+            route.report_first_try(answer, started, out);
         }
     }
 }

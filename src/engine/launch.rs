@@ -134,7 +134,7 @@ impl<F, X: Exchange> Run<F, X> {
         let route = Some(&*self.route).filter(|route| route.timing.cooldown)?;
         let left = route.shared.ledger.cooling(self.destination, now)? - now;
         let (elapsed, draw) = (self.elapsed(now), route.shared.random.draw());
-        Some((route.timing.schedule).hinted(left, elapsed, self.own_deadline, draw))
+        Some((route.timing.schedule).hinted(left, elapsed, self.limit, draw))
     }
 
     pub(super) fn plan_hedge(&mut self, exchange: &X, start: Instant) {
@@ -162,7 +162,7 @@ impl<F, X: Exchange> Run<F, X> {
     /// Whether the server asked for this retry, so that it may wait for a token until its deadline.
     pub(super) fn is_invited(&self) -> bool {
         let refills = self.route.timing.budget.is_some_and(|b| b.per_second > 0.0);
-        self.not_before.is_some() && (refills || self.last_start().is_some())
+        self.not_before.is_some() && (refills || self.limit.is_some())
     }
 
     /// Asks for a retry's token. `Ok` means that the state has moved on.
@@ -251,7 +251,7 @@ impl<F, X: Exchange> Run<F, X> {
                 let edit = ready!(hook.as_mut().poll(cx));
                 staged.hook = None;
                 let edit = edit.map_err(|error| Halt::by(StopReason::HookFailed, error))?;
-                exchange.apply(edit);
+                exchange.apply(&self.route.rules, edit);
             }
             let ready = transport.poll_ready(cx);
             ready.map_err(|error| Halt::by(StopReason::NotReady, error.into()))
@@ -278,8 +278,8 @@ impl<F, X: Exchange> Run<F, X> {
             self.admit(now)?;
         }
         let number = self.attempts() + 1;
-        let time_left = (self.own_deadline).map(|limit| limit.saturating_sub(self.elapsed(now)));
-        let request = exchange.build(staged.claim, Resend { number, time_left });
+        let elapsed = self.elapsed(now);
+        let request = exchange.build(staged.claim, Resend { number, elapsed });
         let request = request.ok_or(StopReason::HookFailed)?;
         let attempt = Attempt::begun(number, role);
         let mut scope = None;
@@ -335,13 +335,12 @@ impl<F, X: Exchange> Run<F, X> {
     }
 
     fn admit(&self, at: Instant) -> Result<(), StopReason> {
-        (self.route.timing.schedule).admit(self.attempts(), self.elapsed(at), self.own_deadline)
+        (self.route.timing.schedule).admit(self.attempts(), self.elapsed(at), self.limit)
     }
 
     /// The time before which the next attempt must start, and the setting that says so.
     fn last_start(&self) -> Option<(Instant, StopReason)> {
-        let (limit, reason) = self.route.timing.schedule.last_start(self.own_deadline)?;
-        Some((after(self.started, limit), reason))
+        (self.limit).map(|limit| (after(self.started, limit.at), limit.reason))
     }
 
     fn elapsed(&self, at: Instant) -> Duration {

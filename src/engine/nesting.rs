@@ -13,11 +13,17 @@ pub fn give_up() {
     GIVEN_UP.set(GIVEN_UP.get().wrapping_add(1));
 }
 
-/// Runs `poll`, and sets `given_up` if a layer gave up during it.
-#[inline]
-pub fn watch<T>(given_up: &mut bool, poll: impl FnOnce() -> T) -> T {
-    let before = GIVEN_UP.get();
-    let polled = poll();
-    *given_up |= GIVEN_UP.get() != before;
-    polled
+/// Spans one poll of an attempt.
+pub struct Watch(u32);
+
+impl Watch {
+    #[inline]
+    pub fn start() -> Self {
+        Self(GIVEN_UP.get())
+    }
+
+    #[inline]
+    pub fn saw_one_give_up(self) -> bool {
+        GIVEN_UP.get() != self.0
+    }
 }

@@ -63,13 +63,24 @@ pub struct Target<'a> {
     pub host: Option<&'a str>,
 }
 
+/// What an observer wants to know of a first-try success.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Interest {
+    /// Nothing, unless the `trace` level is on.
+    WhenTracing,
+    /// That it happened.
+    #[cfg_attr(not(feature = "metrics"), allow(dead_code))]
+    Counted,
+    /// How long it took, too, which costs a clock read.
+    Timed,
+}
+
 /// A listener on one route: the user's closure, tracing or metrics.
 pub trait Observer: Send + Sync {
     fn observe(&self, event: &Event<'_>);
 
-    /// Whether it wants the events of a first-try success, which cost a clock read.
-    fn wants_first_tries(&self) -> bool {
-        true
+    fn interest(&self) -> Interest {
+        Interest::Timed
     }
 
     /// A context for the attempt that this `Resent` event announces.

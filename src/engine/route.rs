@@ -2,7 +2,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::latency::Latency;
-use super::{Event, EventKind, Observer, Target};
+use super::observe::Interest;
+use super::{Answer, Event, EventKind, Observer, Report, Target};
 use crate::budget::{Budget, Destination, Ledger};
 use crate::clock::{Clock, Random, TokioClock, after};
 use crate::schedule::Schedule;
@@ -74,6 +75,7 @@ pub struct Route<R> {
     pub shared: Shared,
     observers: Arc<[Arc<dyn Observer>]>,
     latency: Option<Arc<Latency>>,
+    interest: Interest,
     /// Whether something may interrupt a first attempt.
     pub(super) has_alarm: bool,
     /// Whether anything depends on when the first attempt started.
@@ -92,11 +94,15 @@ impl<R> Route<R> {
         let schedule = &timing.schedule;
         let timeout = timing.attempt_timeout.or(schedule.total_timeout);
         let has_alarm = timeout.is_some() || timing.hedge.is_some();
+        let latency = match timing.hedge {
+            Some(Hedge::Percentile(percentile)) => Some(Arc::new(Latency::new(percentile))),
+            _ => None,
+        };
+        let interests = observers.iter().map(|observer| observer.interest());
+        let interest = interests.chain(latency.as_ref().map(|_| Interest::Timed)).max();
         Self {
-            latency: match timing.hedge {
-                Some(Hedge::Percentile(percentile)) => Some(Arc::new(Latency::new(percentile))),
-                _ => None,
-            },
+            latency,
+            interest: interest.unwrap_or(Interest::WhenTracing),
             has_alarm,
             is_timed: has_alarm || timing.cooldown || schedule.deadline.is_some(),
             name,
@@ -154,7 +160,26 @@ impl<R> Route<R> {
     /// Whether a first-try success is of interest to anything but its caller.
     #[inline]
     pub(super) fn watches_first_tries(&self) -> bool {
-        self.latency.is_some() || self.observers.iter().any(|o| o.wants_first_tries())
+        #[cfg(feature = "tracing")]
+        if tracing::level_filters::LevelFilter::current() == tracing::Level::TRACE {
+            return true;
+        }
+        self.interest > Interest::WhenTracing
+    }
+
+    /// Tells the observers of a first-try success, and puts its report in `out`.
+    pub(super) fn report_first_try(&self, answer: Answer, started: Option<Instant>, out: Option<&mut Option<Report>>) {
+        let started = started.filter(|_| out.is_some() || self.interest != Interest::Counted);
+        let duration = started.map(|at| self.now().saturating_duration_since(at));
+        duration.inspect(|latency| self.record_latency(*latency));
+        let report = Report::first_try(answer, duration);
+        for attempt in report.history() {
+            self.emit(Target::default(), EventKind::AttemptEnded(attempt));
+        }
+        self.emit(Target::default(), EventKind::Finished(&report));
+        if let Some(out) = out {
+            *out = Some(report);
+        }
     }
 
     pub(super) fn observers(&self) -> &[Arc<dyn Observer>] {

@@ -11,7 +11,7 @@ use super::{Answer, Attempt, BoxError, Call, Error, ErrorKind, EventKind, Exchan
 use super::{Judgement, Reply, Report, Role, Route, Target, Transport, causes, nesting};
 use crate::budget::Destination;
 use crate::clock::{Timer, after};
-use crate::schedule::{Decision, Progress, StopReason, Verdict};
+use crate::schedule::{Decision, Limit, Progress, StopReason, Verdict};
 
 /// Attempts fly in rounds: one attempt and its hedges. A success ends the request. Failures are
 /// weighed against each other until the round is over, and then the schedule decides.
@@ -19,7 +19,7 @@ pub struct Run<F, X: Exchange> {
     pub(super) route: Arc<Route<X::Rules>>,
     pub(super) destination: Destination,
     pub(super) started: Instant,
-    pub(super) own_deadline: Option<Duration>,
+    pub(super) limit: Option<Limit>,
     pub(super) history: Vec<Attempt>,
     pub(super) flights: Vec<Flight<F, X::Held>>,
     /// The result that the caller gets if nothing better follows.
@@ -47,11 +47,12 @@ pub(super) struct Best<H> {
 
 impl<F, X: Exchange> Run<F, X> {
     pub(super) fn new(call: &Call<X>, started: Option<Instant>) -> Box<Self> {
+        let schedule = &call.route.timing.schedule;
         Box::new(Self {
             route: call.route.clone(),
             destination: call.destination,
             started: started.unwrap_or_else(|| call.route.now()),
-            own_deadline: call.exchange.own_deadline(),
+            limit: schedule.limit(call.exchange.deadline(schedule.deadline)),
             history: Vec::new(),
             flights: Vec::new(),
             best: None,
@@ -69,13 +70,15 @@ impl<F, X: Exchange> Run<F, X> {
 
     /// Takes over a first attempt, running or ended.
     #[cold]
-    pub(super) fn adopt(
+    #[inline(never)]
+    pub(super) fn adopt<E: Into<BoxError>>(
         call: &Call<X>,
-        stage: Stage<F, X::Held>,
+        ended: Option<(Result<X::Response, E>, Judgement)>,
         started: Option<Instant>,
         nested: bool,
     ) -> Box<Self> {
         let mut run = Self::new(call, started);
+        let stage = ended.map_or(Stage::First, |(result, judgement)| Stage::examining::<X, E>(result, judgement));
         run.history = vec![Attempt::begun(1, Role::First)];
         run.flights = vec![Flight {
             nested,
@@ -200,8 +203,8 @@ impl<F, X: Exchange> Run<F, X> {
         self.hint = Some(advice.wait);
         self.not_before = self.not_before.max(Some(until));
         // No request could sit out a hint beyond the deadline, and it would mask shorter ones.
-        let limit = route.timing.schedule.last_start(None);
-        if route.timing.cooldown && limit.is_none_or(|(limit, _)| advice.wait < limit) {
+        let limit = route.timing.schedule.limit(route.timing.schedule.deadline);
+        if route.timing.cooldown && limit.is_none_or(|limit| advice.wait < limit.at) {
             let budget = route.timing.budget.unwrap_or_default();
             (route.shared.ledger).cool(self.destination, budget, until, now);
         }
@@ -246,7 +249,7 @@ impl<F, X: Exchange> Run<F, X> {
             repeatable: exchange.is_repeatable(&route.rules, judged),
             veto: self.veto,
             hint: (self.not_before).map_or(Duration::ZERO, |at| at.saturating_duration_since(now)),
-            own_deadline: self.own_deadline,
+            limit: self.limit,
         };
         let delay = match (route.timing.schedule).decide(&progress, route.shared.random.draw()) {
             Decision::Retry(delay) => delay,
@@ -291,10 +294,13 @@ impl<F, X: Exchange> Run<F, X> {
         if halt.reason != StopReason::Succeeded && report.is_final() {
             nesting::give_up();
         }
-        // With nothing to add to an inner layer's report, this layer passes its result on.
-        let bystander = report.attempts() == 1
-            && matches!(halt.reason, StopReason::InnerLayer | StopReason::Succeeded);
-        let passes_on = bystander && inner_report::<X>(&reply).is_some();
+        // A first-try success needs no report attached, and an inner layer's says it all.
+        let passes_on = report.attempts() == 1
+            && match halt.reason {
+                StopReason::Succeeded => self.cooldown.is_zero(),
+                StopReason::InnerLayer => inner_report::<X>(&reply).is_some(),
+                _ => false,
+            };
         let output = match reply {
             Reply::Response(held) => {
                 let report = (!passes_on).then_some(&report);

@@ -71,7 +71,7 @@ impl Dialect for Grpc {
     }
 
     fn deadline(head: &Head) -> Option<Duration> {
-        timeout::parse(head.header(&TIMEOUT)?)
+        timeout::parse(head.header(TIMEOUT.as_str())?)
     }
 
     fn stamp(headers: &mut HeaderMap, resend: Resend) {
@@ -79,10 +79,9 @@ impl Dialect for Grpc {
         if resend.number > 1 {
             let _ = headers.try_insert(PREVIOUS_ATTEMPTS, (resend.number - 1).into());
         }
-        if let Some(Ok(left)) = resend
-            .time_left
-            .map(|left| timeout::format(left).try_into())
-        {
+        let whole = headers.get(TIMEOUT).and_then(|value| timeout::parse(value.as_bytes()));
+        let left = whole.map(|whole| timeout::format(whole.saturating_sub(resend.elapsed)));
+        if let Some(Ok(left)) = left.map(HeaderValue::try_from) {
             let _ = headers.try_insert(TIMEOUT, left);
         }
     }

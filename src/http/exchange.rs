@@ -2,14 +2,13 @@ use std::marker::PhantomData;
 use std::task::{Context, Poll, ready};
 use std::time::{Duration, SystemTime};
 
-use http::header::UPGRADE;
 use http::request::Parts;
-use http::{Method, Request, Response};
+use http::{Request, Response};
 
 use super::head::Head;
-use super::request_body::KeptBody;
+use super::request_body::{BodyFactory, KeptBody};
 use super::safety::{self, Declared};
-use super::{BodyFactory, BoundRules, Dialect, RequestBody, ResponseBody, Wire, diagnose, hint};
+use super::{BoundRules, Dialect, RequestBody, ResponseBody, Wire, diagnose, hint};
 use crate::engine::{Advice, Attempt, Error, ErrorKind, Exchange, Glance, Halt, HookFuture};
 use crate::engine::{Judgement, Reply, Report, Resend, Role, Target, Unread};
 use crate::schedule::{StopReason, Verdict};
@@ -21,64 +20,68 @@ const DRAIN_LIMIT: usize = 64 * 1024;
 pub struct HttpExchange<W: Wire> {
     head: Head,
     body: KeptBody<W::Outgoing>,
-    declared: Declared,
+    options: Option<Box<Options>>,
+    generated_key: bool,
     repeatable: bool,
-    /// Whether the connection may become a tunnel, which nothing must read from or duplicate.
-    tunnels: bool,
     wire: PhantomData<fn(W)>,
 }
 
 /// What a request says of itself.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Options {
     pub idempotent: Option<bool>,
+    pub deadline: Option<Duration>,
     pub factory: Option<BodyFactory>,
 }
 
 impl<W: Wire> HttpExchange<W> {
-    /// Readies `request` for its first attempt and, if there can be another, `keeps` a copy.
-    #[inline]
+    /// Readies `request` for its first attempt and, if it `resends`, keeps a copy.
+    #[inline(always)]
     pub fn new(
         request: &mut Request<W::Outgoing>,
         rules: &BoundRules,
-        options: Options,
-        keeps: bool,
+        options: Option<Box<Options>>,
+        resends: bool,
     ) -> Self
     where
         W::Outgoing: RequestBody,
     {
         let policy = &rules.policy;
-        let generated = policy.generate_key
+        let generated_key = policy.generate_key
             && safety::generate_key(&request.method().clone(), request.headers_mut());
-        let declared = Declared {
-            request: options.idempotent,
-            policy: W::Dialect::idempotent(policy),
-            trusts_key: generated || policy.trust_keys.unwrap_or(rules.layer.trust_keys),
-        };
-        let (method, headers) = (request.method(), request.headers());
-        let repeatable = safety::is_repeatable(method, headers, declared);
-        let tunnels = method == Method::CONNECT || headers.contains_key(UPGRADE);
-        let (head, body) = if keeps {
-            let head = Head::copy(request);
-            (
-                head,
-                KeptBody::keep(request.body_mut(), rules, options.factory),
-            )
-        } else {
-            (Head::default(), KeptBody::Nothing)
-        };
+        let declared = Self::declared(rules, options.as_deref(), generated_key);
+        let reads = policy.buffer_limit.is_some() || policy.classify_body.is_some();
         Self {
-            head,
-            body,
-            declared,
-            repeatable,
-            tunnels,
+            repeatable: safety::is_repeatable(request.method(), request.headers(), declared),
+            head: if resends || reads { Head::copy(request) } else { Head::default() },
+            body: if resends {
+                let factory = options.as_ref().and_then(|own| own.factory.as_ref());
+                KeptBody::keep(request.body_mut(), rules, factory)
+            } else {
+                KeptBody::Nothing
+            },
+            options,
+            generated_key,
             wire: PhantomData,
         }
     }
 
+    #[inline]
+    fn declared(rules: &BoundRules, options: Option<&Options>, generated_key: bool) -> Declared {
+        Declared {
+            request: options.and_then(|own| own.idempotent),
+            policy: W::Dialect::idempotent(&rules.policy),
+            trusts_key: generated_key || rules.policy.trust_keys.unwrap_or(rules.layer.trust_keys),
+        }
+    }
+
+    /// Whether the connection may become a tunnel, which nothing must read from or duplicate.
+    fn tunnels(&self) -> bool {
+        self.head.method() == Some("CONNECT") || self.head.header("upgrade").is_some()
+    }
+
     fn reads_bodies(&self) -> bool {
-        W::Dialect::READS_BODIES && !self.tunnels
+        W::Dialect::READS_BODIES && !self.tunnels()
     }
 
     /// What is left to read of a response that has this verdict from everything but its buffering.
@@ -92,7 +95,7 @@ impl<W: Wire> HttpExchange<W> {
 }
 
 impl<W: Wire, E> Glance<E> for HttpExchange<W> {
-    #[inline]
+    #[inline(always)]
     fn glance(&self, rules: &BoundRules, result: &Result<W::Response, E>) -> Judgement {
         let Ok(response) = result else {
             return Judgement::UNREAD_ERROR;
@@ -173,15 +176,16 @@ impl<W: Wire> Exchange for HttpExchange<W> {
     }
 
     fn is_hedgeable(&self, _: &BoundRules) -> bool {
-        self.repeatable && !self.tunnels && !self.body.has_factory()
+        self.repeatable && !self.tunnels() && !self.body.has_factory()
     }
 
     fn obstacle(&self) -> Option<StopReason> {
         self.body.obstacle()
     }
 
-    fn own_deadline(&self) -> Option<Duration> {
-        W::Dialect::deadline(&self.head)
+    fn deadline(&self, policy: Option<Duration>) -> Option<Duration> {
+        let own = self.options.as_ref().and_then(|own| own.deadline);
+        (own.or(policy).into_iter().chain(W::Dialect::deadline(&self.head))).min()
     }
 
     fn target(&self) -> Target<'_> {
@@ -225,8 +229,9 @@ impl<W: Wire> Exchange for HttpExchange<W> {
         Some(hook(self.head.rebuild()?, previous))
     }
 
-    fn apply(&mut self, edit: Parts) {
-        self.repeatable &= safety::is_repeatable(&edit.method, &edit.headers, self.declared);
+    fn apply(&mut self, rules: &BoundRules, edit: Parts) {
+        let declared = Self::declared(rules, self.options.as_deref(), self.generated_key);
+        self.repeatable &= safety::is_repeatable(&edit.method, &edit.headers, declared);
         self.head = Head::copy(&Request::from_parts(edit, ()));
     }
 
@@ -236,7 +241,7 @@ impl<W: Wire> Exchange for HttpExchange<W> {
         W::request(Request::from_parts(parts, body))
     }
 
-    #[inline]
+    #[inline(always)]
     fn pass(&mut self, response: W::Response) -> W::Ok {
         self.body.release(Some(1));
         W::pass(response)

@@ -8,7 +8,7 @@ use std::cell::RefCell;
 use bytes::Bytes;
 use http::request::Parts;
 use http::uri::{self, Authority, PathAndQuery};
-use http::{Extensions, HeaderName, HeaderValue, Method, Request, Uri, Version};
+use http::{Extensions, HeaderMap, HeaderName, HeaderValue, Method, Request, Uri, Version};
 
 /// Buffers kept on each thread, and the largest that is kept.
 const SPARE_BUFFERS: usize = 64;
@@ -34,33 +34,10 @@ struct Pair<'a> {
 }
 
 impl Head {
-    #[inline]
+    #[inline(always)]
     pub fn copy<B>(request: &Request<B>) -> Self {
-        let spare = SPARES.try_with(|spares| spares.try_borrow_mut().ok()?.pop());
-        let mut flat = spare
-            .ok()
-            .flatten()
-            .unwrap_or_else(|| Vec::with_capacity(512));
-        let uri = request.uri();
-        let mut push = |name: &str, value: &[u8], sensitive: bool| {
-            let word = name.len() as u64 | u64::from(sensitive) << 16 | (value.len() as u64) << 17;
-            flat.extend_from_slice(&word.to_le_bytes());
-            flat.extend_from_slice(name.as_bytes());
-            flat.extend_from_slice(value);
-        };
-        let method = request.method().as_str();
-        push(uri.scheme_str().unwrap_or(""), method.as_bytes(), false);
-        let path = uri.path_and_query().map_or("", PathAndQuery::as_str);
-        push(
-            uri.authority().map_or("", Authority::as_str),
-            path.as_bytes(),
-            false,
-        );
-        for (name, value) in request.headers() {
-            push(name.as_str(), value.as_bytes(), value.is_sensitive());
-        }
         Self {
-            flat,
+            flat: flatten(request.method(), request.uri(), request.headers()),
             extensions: request.extensions().clone(),
             version: request.version(),
         }
@@ -114,14 +91,9 @@ impl Head {
         authority.rsplit('@').next().map(without_port)
     }
 
-    #[cfg(feature = "tonic")]
-    pub fn header(&self, name: &HeaderName) -> Option<&[u8]> {
+    pub fn header(&self, name: &str) -> Option<&[u8]> {
         let mut headers = pairs(&self.flat).skip(2);
-        Some(
-            headers
-                .find(|pair| pair.name == name.as_str().as_bytes())?
-                .value,
-        )
+        Some(headers.find(|pair| pair.name == name.as_bytes())?.value)
     }
 }
 
@@ -130,6 +102,24 @@ impl Drop for Head {
     fn drop(&mut self) {
         recycle(std::mem::take(&mut self.flat));
     }
+}
+
+fn flatten(method: &Method, uri: &Uri, headers: &HeaderMap) -> Vec<u8> {
+    let spare = SPARES.try_with(|spares| spares.try_borrow_mut().ok()?.pop());
+    let mut flat = (spare.ok().flatten()).unwrap_or_else(|| Vec::with_capacity(512));
+    let mut push = |name: &str, value: &[u8], sensitive: bool| {
+        let word = name.len() as u64 | u64::from(sensitive) << 16 | (value.len() as u64) << 17;
+        flat.extend_from_slice(&word.to_le_bytes());
+        flat.extend_from_slice(name.as_bytes());
+        flat.extend_from_slice(value);
+    };
+    push(uri.scheme_str().unwrap_or(""), method.as_str().as_bytes(), false);
+    let path = uri.path_and_query().map_or("", PathAndQuery::as_str);
+    push(uri.authority().map_or("", Authority::as_str), path.as_bytes(), false);
+    for (name, value) in headers {
+        push(name.as_str(), value.as_bytes(), value.is_sensitive());
+    }
+    flat
 }
 
 #[inline]

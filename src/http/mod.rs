@@ -25,7 +25,7 @@ pub use head::Head;
 pub use head::without_port;
 #[cfg(any(feature = "axum", feature = "reqwest", feature = "tonic"))]
 pub use request_body::Rebuild;
-pub use request_body::{BodyFactory, RequestBody};
+pub use request_body::RequestBody;
 pub use response_body::ResponseBody;
 pub use rules::{BoundRules, Boundary, Rules};
 pub use statuses::Statuses;

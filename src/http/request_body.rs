@@ -111,27 +111,27 @@ pub struct Recorded<B> {
 
 impl<B: RequestBody> KeptBody<B> {
     /// Keeps `body`, and leaves the first attempt's in its place.
-    #[inline]
-    pub fn keep(body: &mut B, rules: &BoundRules, factory: Option<BodyFactory>) -> Self {
+    #[inline(always)]
+    pub fn keep(body: &mut B, rules: &BoundRules, factory: Option<&BodyFactory>) -> Self {
         match body.share() {
             Some(shared) => Self::Shared(shared, B::share),
             None => Self::record(body, rules, factory),
         }
     }
 
-    fn record(body: &mut B, rules: &BoundRules, factory: Option<BodyFactory>) -> Self {
+    fn record(body: &mut B, rules: &BoundRules, factory: Option<&BodyFactory>) -> Self {
         let Some((stream, rebuild)) = body.take_stream() else {
             return Self::Nothing;
         };
         // What a factory can make again need not be kept.
-        let limit = factory.as_ref().map_or(rules.policy.replay_limit, |_| 0);
+        let limit = factory.map_or(rules.policy.replay_limit, |_| 0);
         let memory = rules.layer.memory.clone();
         let (recording, reader) = Recording::new(stream.into_source(), 1, limit, memory);
         *body = rebuild(reader);
         Self::Recorded(Box::new(Recorded {
             recording,
             rebuild,
-            factory,
+            factory: factory.cloned(),
         }))
     }
 }
@@ -171,10 +171,9 @@ impl<B> KeptBody<B> {
     /// Lets go of what is kept. Only the upload of `winner` goes on.
     #[inline]
     pub fn release(&mut self, winner: Option<u32>) {
-        if let (Self::Recorded(recorded), Some(winner)) =
-            (std::mem::replace(self, Self::Nothing), winner)
-        {
+        if let (Self::Recorded(recorded), Some(winner)) = (&mut *self, winner) {
             recorded.recording.commit(winner);
         }
+        *self = Self::Nothing;
     }
 }

@@ -58,7 +58,6 @@ pub struct Boundary {
 }
 
 /// A route's rules, in its layer.
-#[derive(Clone)]
 pub struct BoundRules {
     pub policy: Rules,
     pub layer: Boundary,

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use metrics::{Key, Label, Level, Metadata, SharedString, counter, gauge, histogram};
 
-use crate::engine::{Event, EventKind, Observer, Report, Role};
+use crate::engine::{Event, EventKind, Interest, Observer, Report, Role};
 use crate::schedule::StopReason;
 
 const ATTEMPTS: &str = "tower_reprise.attempts";
@@ -53,6 +53,10 @@ impl Metrics {
 }
 
 impl Observer for Metrics {
+    fn interest(&self) -> Interest {
+        Interest::Counted
+    }
+
     fn observe(&self, event: &Event<'_>) {
         let route = || self.route.clone();
         match event.kind {

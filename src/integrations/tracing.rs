@@ -1,10 +1,9 @@
 //! A span for each retry or hedge and an event for each decision, with OpenTelemetry's names.
 
 use tracing::field::{DisplayValue, Empty, display};
-use tracing::level_filters::LevelFilter;
 use tracing::{Level, Span};
 
-use crate::engine::{Answer, Attempt, Event, EventKind, Observer, Report, Scope};
+use crate::engine::{Answer, Attempt, Event, EventKind, Interest, Observer, Report, Scope};
 use crate::schedule::{StopReason, Verdict};
 
 const TARGET: &str = "tower_reprise";
@@ -58,9 +57,8 @@ impl Observer for Tracing {
         }
     }
 
-    #[inline]
-    fn wants_first_tries(&self) -> bool {
-        LevelFilter::current() == LevelFilter::TRACE
+    fn interest(&self) -> Interest {
+        Interest::WhenTracing
     }
 
     fn scope(&self, resent: &Event<'_>) -> Option<Box<dyn Scope>> {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::Policy;
 use crate::engine::BoxError;
-use crate::http::{Body, BodyFactory};
+use crate::http::{Body, Options};
 
 /// Settings for one request. Put it in the request's extensions.
 ///
@@ -21,9 +21,7 @@ use crate::http::{Body, BodyFactory};
 #[must_use]
 pub struct Override {
     pub(super) policy: Option<Policy>,
-    pub(super) idempotent: Option<bool>,
-    pub(super) deadline: Option<Duration>,
-    pub(super) factory: Option<BodyFactory>,
+    pub(super) options: Options,
 }
 
 impl Override {
@@ -40,13 +38,13 @@ impl Override {
 
     /// Declares the request harmless to repeat, or not, whatever its method, headers and policy.
     pub fn idempotent(mut self, idempotent: bool) -> Self {
-        self.idempotent = Some(idempotent);
+        self.options.idempotent = Some(idempotent);
         self
     }
 
     /// Uses this deadline in place of the policy's.
     pub fn deadline(mut self, deadline: Duration) -> Self {
-        self.deadline = Some(deadline);
+        self.options.deadline = Some(deadline);
         self
     }
 
@@ -57,7 +55,7 @@ impl Override {
         mut self,
         make: impl Fn() -> Result<Body, BoxError> + Send + Sync + 'static,
     ) -> Self {
-        self.factory = Some(Arc::new(make));
+        self.options.factory = Some(Arc::new(make));
         self
     }
 }
@@ -66,8 +64,8 @@ impl fmt::Debug for Override {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Override")
             .field("policy", &self.policy)
-            .field("idempotent", &self.idempotent)
-            .field("deadline", &self.deadline)
+            .field("idempotent", &self.options.idempotent)
+            .field("deadline", &self.options.deadline)
             .finish_non_exhaustive()
     }
 }

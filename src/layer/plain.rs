@@ -7,7 +7,7 @@ use std::task::{Context, Poll};
 use super::table::Table;
 use super::{Client, Protocol, RetryLayer};
 use crate::engine::{Answer, Attempt, BoxError, Call, Error, ErrorKind, Exchange, Glance, Halt};
-use crate::engine::{HookFuture, Judgement, Repeated, Reply, Report, Resend, ResponseFuture, Role};
+use crate::engine::{HookFuture, Judgement, Repeated, Reply, Report, Resend, ResponseFuture, Role, Start};
 use crate::http::{BoundRules, diagnose};
 use crate::schedule::Verdict;
 
@@ -120,14 +120,17 @@ impl<C: Clone, H: Clone> Plain<C, H> {
     fn run<F: FnMut() -> Fut, Fut, T>(
         &self,
         table: &Table,
-        work: F,
+        mut work: F,
         voucher: Voucher,
     ) -> Running<F, Fut, T, C, H>
     where
         H: Hook<()>,
     {
         let call = self.call(table, &(), voucher);
-        ResponseFuture::start(call, work, |work| work(), |work, _| Repeated(work))
+        match call.start() {
+            Start::Now(started) => ResponseFuture::sent(call, started, work(), || Repeated(work)),
+            Start::Later(run) => ResponseFuture::held(call, run, Repeated(work)),
+        }
     }
 }
 
@@ -201,7 +204,7 @@ impl<Req: Clone, Res, C, H: Hook<Req>> Exchange for PlainExchange<Req, Res, C, H
         self.plain.hook.run(self.request.as_ref()?, previous)
     }
 
-    fn apply(&mut self, edit: Req) {
+    fn apply(&mut self, _: &BoundRules, edit: Req) {
         self.request = Some(edit);
     }
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 use super::PolicyBuilder;
 use crate::engine::Timing;
 use crate::http::{Rules, Statuses};
-use crate::schedule::{Decision, Progress, SimulateError, Simulation, Verdict, simulate};
+use crate::schedule::{Decision, SimulateError, Simulation, Verdict, simulate};
 
 /// What to retry, how often and how soon. An immutable value, cheap to clone; state such as the
 /// budget's tokens lives in the layer.
@@ -50,7 +50,7 @@ impl Policy {
     /// `verdict`, `elapsed` after the first began. `draw`, from 0 to 1, places the delay within
     /// its jitter; 1 gives the longest.
     pub fn decide(&self, attempt: u32, verdict: Verdict, elapsed: Duration, draw: f64) -> Decision {
-        let progress = Progress::new(attempt, verdict, elapsed);
+        let progress = self.timing.schedule.progress(attempt, verdict, elapsed);
         self.timing.schedule.decide(&progress, draw)
     }
 

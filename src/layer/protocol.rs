@@ -1,15 +1,12 @@
 use std::convert::Infallible;
-use std::sync::Arc;
 
 use bytes::Bytes;
 use http::{Request, Response};
 use http_body::Body;
 
-use super::Override;
-use super::table::{BoundRoute, Table};
-use crate::budget::Destination;
+use super::table::Table;
 use crate::engine::{BoxError, Call, Error, Exchange, Glance};
-use crate::http::{BoundRules, ClientWire, HttpExchange, Options, RequestBody, ServerWire, Wire};
+use crate::http::{BoundRules, ClientWire, HttpExchange, RequestBody, ServerWire, Wire};
 
 /// Marks a [`RetryLayer`](crate::RetryLayer) around an HTTP or gRPC client.
 #[derive(Clone, Copy, Debug)]
@@ -51,7 +48,7 @@ where
 {
     type Exchange = HttpExchange<ClientWire<B, R>>;
 
-    #[inline]
+    #[inline(always)]
     fn begin(&self, table: &Table, request: &mut Request<B>) -> Call<Self::Exchange> {
         begin_http(table, request)
     }
@@ -68,7 +65,7 @@ where
 {
     type Exchange = HttpExchange<ServerWire<B, R>>;
 
-    #[inline]
+    #[inline(always)]
     fn begin(&self, table: &Table, request: &mut Request<B>) -> Call<Self::Exchange> {
         begin_http(table, request)
     }
@@ -78,41 +75,15 @@ where
     }
 }
 
-#[inline]
+#[inline(always)]
 pub fn begin_http<W: Wire<Outgoing: RequestBody>>(
     table: &Table,
     request: &mut Request<W::Outgoing>,
 ) -> Call<HttpExchange<W>> {
-    let route = table.find(request);
-    let (route, options) = match request.extensions().get() {
-        None => (route.clone(), Options::default()),
-        Some(own) => overridden(table, route, own),
-    };
-    let destination = match request.uri().authority() {
-        Some(authority) if !W::SERVES => Destination::authority(authority.as_str()),
-        _ => route.destination,
-    };
+    let (route, destination, options) = table.select(request, W::SERVES);
     Call {
         exchange: HttpExchange::new(request, &route.rules, options, route.timing.resends()),
         route,
         destination,
     }
-}
-
-fn overridden(
-    table: &Table,
-    route: &Arc<BoundRoute>,
-    own: &Override,
-) -> (Arc<BoundRoute>, Options) {
-    let options = Options {
-        idempotent: own.idempotent,
-        factory: own.factory.clone(),
-    };
-    let (mut timing, rules) = match &own.policy {
-        Some(policy) => ((*policy.timing).clone(), table.settings.rules(policy)),
-        None if own.deadline.is_some() => (route.timing.clone(), route.rules.clone()),
-        None => return (route.clone(), options),
-    };
-    timing.schedule.deadline = own.deadline.or(timing.schedule.deadline);
-    (Arc::new(route.overridden(timing, rules)), options)
 }

@@ -7,7 +7,7 @@ use tower::Service;
 
 use super::table::Table;
 use super::{Client, Protocol};
-use crate::engine::{BoxError, Cloned, Exchange, ResponseFuture};
+use crate::engine::{BoxError, Cloned, Exchange, ResponseFuture, Start};
 
 /// A service with retries, made by a [`RetryLayer`](crate::RetryLayer).
 #[derive(Clone)]
@@ -49,14 +49,17 @@ where
     #[inline]
     fn call(&mut self, mut request: Req) -> Self::Future {
         let call = self.protocol.begin(self.table.load(), &mut request);
-        let keep = |inner: &mut S, sent: bool| {
-            // Readiness that was not used must not be held through a cooldown.
-            if !sent {
-                *inner = inner.clone();
+        match call.start() {
+            Start::Now(started) => {
+                let first = self.inner.call(request);
+                ResponseFuture::sent(call, started, first, || Cloned(self.inner.clone()))
             }
-            Cloned(inner.clone())
-        };
-        ResponseFuture::start(call, &mut self.inner, |inner| inner.call(request), keep)
+            Start::Later(run) => {
+                // A clone is not ready, and readiness must not be held through a wait.
+                self.inner = self.inner.clone();
+                ResponseFuture::held(call, run, Cloned(self.inner.clone()))
+            }
+        }
     }
 }
 

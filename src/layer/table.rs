@@ -1,9 +1,10 @@
 use std::sync::Arc;
 
 use super::routes::Entry;
-use super::{Policy, Routes};
+use super::{Override, Policy, Routes};
+use crate::budget::Destination;
 use crate::engine::{Observer, Route, Shared};
-use crate::http::{BoundRules, Boundary, ReplayMemory};
+use crate::http::{BoundRules, Boundary, Options, ReplayMemory};
 
 pub type BoundRoute = Route<BoundRules>;
 
@@ -29,7 +30,7 @@ impl Settings {
         }
     }
 
-    pub fn rules(&self, policy: &Policy) -> BoundRules {
+    fn rules(&self, policy: &Policy) -> BoundRules {
         BoundRules {
             policy: (*policy.rules).clone(),
             layer: self.boundary.clone(),
@@ -68,12 +69,39 @@ impl Table {
         }
     }
 
-    #[inline]
-    pub(super) fn find<B>(&self, request: &http::Request<B>) -> &Arc<BoundRoute> {
-        let found = self
-            .routes
-            .position(request)
-            .and_then(|at| self.bound.get(at));
-        found.unwrap_or(&self.default)
+    /// The route, bucket and own settings of `request`. A server's callers choose its authority.
+    #[inline(always)]
+    pub(super) fn select<B>(
+        &self,
+        request: &http::Request<B>,
+        serves: bool,
+    ) -> (Arc<BoundRoute>, Destination, Option<Box<Options>>) {
+        let found = (self.routes.position(request)).and_then(|at| self.bound.get(at));
+        let route = found.unwrap_or(&self.default);
+        let destination = match request.uri().authority() {
+            Some(authority) if !serves => Destination::authority(authority.as_str()),
+            _ => route.destination,
+        };
+        let (route, options) = if request.extensions().is_empty() {
+            (route.clone(), None)
+        } else {
+            self.apply_override(route, request.extensions())
+        };
+        (route, destination, options)
+    }
+
+    fn apply_override(
+        &self,
+        route: &Arc<BoundRoute>,
+        extensions: &http::Extensions,
+    ) -> (Arc<BoundRoute>, Option<Box<Options>>) {
+        let own = extensions.get::<Override>();
+        let route = match own.and_then(|own| own.policy.as_ref()) {
+            Some(policy) => {
+                Arc::new(route.overridden((*policy.timing).clone(), self.settings.rules(policy)))
+            }
+            None => route.clone(),
+        };
+        (route, own.map(|own| Box::new(own.options.clone())))
     }
 }

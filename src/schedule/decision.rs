@@ -26,23 +26,15 @@ pub struct Progress {
     pub veto: Option<StopReason>,
     /// The least wait that the server asked for, or zero.
     pub hint: Duration,
-    /// A deadline that the request carries itself, such as `grpc-timeout`.
-    pub own_deadline: Option<Duration>,
+    pub limit: Option<Limit>,
 }
 
-impl Progress {
-    /// A request that is safe to repeat, from a server that gave no advice.
-    pub fn new(attempts: u32, verdict: Verdict, elapsed: Duration) -> Self {
-        Self {
-            attempts,
-            verdict,
-            elapsed,
-            repeatable: true,
-            veto: None,
-            hint: Duration::ZERO,
-            own_deadline: None,
-        }
-    }
+/// The time, counted from the first attempt, before which another must start.
+#[derive(Clone, Copy, Debug)]
+pub struct Limit {
+    pub at: Duration,
+    /// The setting that it comes from.
+    pub reason: StopReason,
 }
 
 #[derive(Clone, Debug)]
@@ -71,11 +63,11 @@ impl Schedule {
             (_, Some(veto)) => return Err(veto),
             (_, None) => {}
         }
-        self.admit(progress.attempts, progress.elapsed, progress.own_deadline)?;
-        let hinted = self.hinted(progress.hint, progress.elapsed, progress.own_deadline, draw)?;
+        self.admit(progress.attempts, progress.elapsed, progress.limit)?;
+        let hinted = self.hinted(progress.hint, progress.elapsed, progress.limit, draw)?;
         let delay = self.backoff.delay(progress.attempts, draw).max(hinted);
         let due = progress.elapsed.saturating_add(delay);
-        self.admit(progress.attempts, due, progress.own_deadline)?;
+        self.admit(progress.attempts, due, progress.limit)?;
         Ok(delay)
     }
 
@@ -84,13 +76,13 @@ impl Schedule {
         &self,
         attempts: u32,
         at: Duration,
-        own_deadline: Option<Duration>,
+        limit: Option<Limit>,
     ) -> Result<(), StopReason> {
         if attempts >= self.max_attempts {
             return Err(StopReason::AttemptsUsed);
         }
-        match self.last_start(own_deadline) {
-            Some((limit, reason)) if at >= limit => Err(reason),
+        match limit {
+            Some(limit) if at >= limit.at => Err(limit.reason),
             _ => Ok(()),
         }
     }
@@ -100,11 +92,11 @@ impl Schedule {
         &self,
         hint: Duration,
         elapsed: Duration,
-        own_deadline: Option<Duration>,
+        limit: Option<Limit>,
         draw: f64,
     ) -> Result<Duration, StopReason> {
-        let slack = match self.last_start(own_deadline) {
-            Some((limit, _)) => limit.saturating_sub(elapsed.saturating_add(hint)),
+        let slack = match limit {
+            Some(limit) => limit.at.saturating_sub(elapsed.saturating_add(hint)),
             None => Duration::MAX,
         };
         if slack.is_zero() {
@@ -113,15 +105,27 @@ impl Schedule {
         Ok(self.backoff.above(hint, slack, draw))
     }
 
-    /// The time before which an attempt must start, and the setting that says so.
-    pub fn last_start(&self, own_deadline: Option<Duration>) -> Option<(Duration, StopReason)> {
+    /// The limit for a request with this `deadline`, which is as a rule the schedule's own.
+    pub fn limit(&self, deadline: Option<Duration>) -> Option<Limit> {
         [
             (self.total_timeout, StopReason::TotalTimeout),
-            (self.deadline, StopReason::Deadline),
-            (own_deadline, StopReason::Deadline),
+            (deadline, StopReason::Deadline),
         ]
         .into_iter()
-        .filter_map(|(limit, reason)| Some((limit?, reason)))
-        .min_by_key(|(limit, _)| *limit)
+        .filter_map(|(at, reason)| Some(Limit { at: at?, reason }))
+        .min_by_key(|limit| limit.at)
+    }
+
+    /// The progress of a request that is safe to repeat, to a server that gave no advice.
+    pub fn progress(&self, attempts: u32, verdict: Verdict, elapsed: Duration) -> Progress {
+        Progress {
+            attempts,
+            verdict,
+            elapsed,
+            repeatable: true,
+            veto: None,
+            hint: Duration::ZERO,
+            limit: self.limit(self.deadline),
+        }
     }
 }

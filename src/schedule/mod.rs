@@ -8,7 +8,7 @@ mod stop;
 mod verdict;
 
 pub use backoff::{Backoff, Curve, Jitter};
-pub use decision::{Decision, Progress, Schedule};
+pub use decision::{Decision, Limit, Progress, Schedule};
 pub use due::{InvalidDue, due_jobs};
 pub use simulate::{SimulateError, Simulation, simulate};
 pub use stop::{Outcome, StopReason};

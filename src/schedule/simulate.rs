@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use super::{Decision, Outcome, Progress, Schedule, Verdict};
+use super::{Decision, Outcome, Schedule, Verdict};
 
 /// Keeps the list of delays in memory when a policy retries without end.
 const MOST_ATTEMPTS: u32 = 1_000_000;
@@ -42,7 +42,7 @@ pub fn simulate(schedule: &Schedule, verdicts: &[Verdict]) -> Result<Simulation,
     let mut elapsed = Duration::ZERO;
     for attempts in 1..=MOST_ATTEMPTS {
         let verdict = *verdicts.get(delays.len()).unwrap_or(last);
-        match schedule.decide(&Progress::new(attempts, verdict, elapsed), 1.0) {
+        match schedule.decide(&schedule.progress(attempts, verdict, elapsed), 1.0) {
             Decision::Retry(delay) => {
                 elapsed = elapsed.saturating_add(delay);
                 delays.push(round(schedule.backoff.nominal(attempts).1));

@@ -113,8 +113,8 @@ impl Recording {
         })
     }
 
-    /// Ends the recording, and lets `attempt` alone finish its upload.
-    pub fn commit(mut self, attempt: u32) {
+    /// Lets `attempt` finish its upload after the recording is dropped.
+    pub fn commit(&mut self, attempt: u32) {
         self.winner = Some(attempt);
     }
 
