@@ -88,7 +88,7 @@ async fn main() {
     let answering = |status| service_fn(move |request: Request| later::<Response>(request, status));
     let ours = |delay| RetryLayer::new(Policy::builder().constant(delay).build().unwrap());
     let (long, short) = (Duration::from_secs(10), Duration::from_millis(10));
-    let tower = |delay| TowerPolicy::new(true, delay);
+    let tower = TowerPolicy::new;
     for (name, shape) in [
         ("static", Shape::USUAL),
         (

@@ -92,7 +92,7 @@ pub fn run(runtime: &Runtime) {
         })
     };
     table.race("two retries with zero delay", || {
-        let peer = Retry::new(TowerPolicy::new(true, Duration::ZERO), flaky());
+        let peer = Retry::new(TowerPolicy::new(Duration::ZERO), flaky());
         let ours = awaited(runtime, 64, ours(policy().base(Duration::ZERO), flaky()));
         vec![
             ("bare", awaited(runtime, 64, inner())),

@@ -15,7 +15,7 @@ pub const TOWER: &str = "tower + budget";
 const COLUMNS: &[&str] = &[
     OURS,
     TOWER,
-    "tower, no budget",
+    "tower, unprotected",
     "backon",
     "tower-resilience",
 ];
@@ -26,8 +26,8 @@ pub fn inner<Req, Res: Answer>()
     service_fn(|request| later(request, 200))
 }
 
-pub fn tower<S>(inner: S) -> Retry<TowerPolicy, S> {
-    Retry::new(TowerPolicy::new(true, DELAY), inner)
+pub fn tower<S>(inner: S) -> Retry<TowerPolicy<Instant>, S> {
+    Retry::new(TowerPolicy::new(DELAY), inner)
 }
 
 pub fn verdict(result: &Result<u16, Failure>) -> Verdict {
@@ -79,7 +79,7 @@ where
             calls(
                 size,
                 make,
-                Retry::new(TowerPolicy::new(false, DELAY), inner()),
+                Retry::new(TowerPolicy::new(DELAY).without_deadline(false), inner()),
             ),
         ),
         (COLUMNS[3], each(size, make, backon)),
@@ -109,6 +109,17 @@ fn two_threads<S: Service<Request> + Clone + Send + 'static>(service: S) -> Batc
         });
         both.as_nanos() as f64 / f64::from(2 * CALLS)
     })
+}
+
+/// The field for a request that is a number. tower has a deadline only where ours does.
+fn plain_field(case: &str, ours: Batch<'static>) -> Vec<(&'static str, Batch<'static>)> {
+    let mut field = field::<u64, u16>(1000, || 7, inner::<_, u16>());
+    field[1].1 = ours;
+    if case.contains("no deadline") {
+        let policy = TowerPolicy::new(DELAY).without_deadline(true);
+        field[2].1 = calls(1000, || 7_u64, Retry::new(policy, inner::<_, u16>()));
+    }
+    field
 }
 
 pub fn run() {
@@ -160,16 +171,11 @@ pub fn run() {
         ("plain request, default policy", Policy::default()),
     ] {
         let ours = RetryLayer::plain(policy, verdict).layer(inner());
-        table.race(case, || field::<u64, u16>(1000, || 7, ours));
+        table.race(case, || plain_field(case, calls(1000, || 7_u64, ours)));
     }
     table.race("closure, no deadline", || {
         let (layer, work) = (RetryLayer::new(unlimited()), || later::<u16>(7_u64, 200));
-        let mut field = field::<u64, u16>(1000, || 7, inner::<_, u16>());
-        field[1].1 = each(
-            1000,
-            || (),
-            move |()| assert!(spin(layer.run_idempotent(work)).is_ok()),
-        );
-        field
+        let ours = move |()| assert!(spin(layer.run_idempotent(work)).is_ok());
+        plain_field("no deadline", each(1000, || (), ours))
     });
 }

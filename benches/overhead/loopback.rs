@@ -20,6 +20,8 @@ use tower_reprise::{Body, Policy, RequestBuilderExt, RetryLayer};
 use crate::peers::Shape;
 use crate::race::*;
 
+const IDLE: &str = "idle";
+
 /// A stream of `len` bytes, in chunks of 16 KiB.
 fn stream(len: usize) -> impl http_body::Body<Data = Bytes, Error = Infallible> + Send + Sync {
     static CHUNK: [u8; 16 * 1024] = [7; 16 * 1024];
@@ -113,22 +115,33 @@ fn row(case: &str, mut entries: Vec<(&str, Batch<'_>)>) {
     if is_wanted(case) {
         let times = time(&mut entries, Duration::from_secs(3));
         let share = |added: &f64| format!("{:+.1}%", 100.0 * added / times[0]);
-        let peer = times.get(2).map(share).unwrap_or_default();
+        let of = |name| {
+            entries
+                .iter()
+                .position(|(n, _)| *n == name)
+                .map(|at| share(&times[at]))
+        };
+        let [ours, idle, peer] = [OURS, IDLE, "peer"].map(|name| of(name).unwrap_or_default());
         println!(
-            "| {case} | {} | **{}** | {peer} |",
-            nanos(times[0]),
-            share(&times[1])
+            "| {case} | {} | **{ours}** | {idle} | {peer} |",
+            nanos(times[0])
         );
     }
 }
 
 pub fn run(runtime: &Runtime) {
-    heading("On loopback", &["bare", OURS, "reqwest-retry"]);
+    heading(
+        "On loopback",
+        &["bare", OURS, "a layer that does nothing", "reqwest-retry"],
+    );
     let retry = &RetryLayer::new(Policy::default());
     let base = &serve(runtime, app());
     let layered = &serve(runtime, app().layer(RetryLayer::server(Policy::default())));
 
-    // Each pair of contenders shares one connection, since connections differ by more than we add.
+    let idle = tower::util::MapResponseLayer::new(std::convert::identity);
+    let idling = &serve(runtime, app().layer(idle));
+
+    // Client contenders share one connection, since connections differ by more than we add.
     let mut tcp = HttpConnector::new();
     tcp.set_nodelay(true);
     let hyper = Client::builder(TokioExecutor::new()).build(tcp);
@@ -154,10 +167,19 @@ pub fn run(runtime: &Runtime) {
             )
         };
         let ours = load.through(runtime, base, |body| body, retry.layer(hyper.clone()));
-        row(&format!("hyper, {size}"), vec![bare(base), (OURS, ours)]);
+        let idle = load.through(
+            runtime,
+            base,
+            |body| body,
+            hyper.clone().map_response(|r| r),
+        );
+        row(
+            &format!("hyper, {size}"),
+            vec![bare(base), (OURS, ours), (IDLE, idle)],
+        );
         row(
             &format!("axum, {size}"),
-            vec![bare(base), (OURS, bare(layered).1)],
+            vec![bare(base), (OURS, bare(layered).1), (IDLE, bare(idling).1)],
         );
 
         let builder = move || {

@@ -63,6 +63,18 @@ pub fn run() {
     let nothing = || each(1, || (), drop);
 
     row(
+        "success, all on one of these routes:",
+        [10, 1000, 10_000],
+        bare(path),
+        |count| {
+            calls(
+                16,
+                spread(1, path),
+                RetryLayer::new(routes(&config(count))).layer(inner()),
+            )
+        },
+    );
+    row(
         "success, each on a random one of these routes:",
         [10, 1000, 10_000],
         bare(path),

@@ -4,7 +4,7 @@ use std::hint::black_box;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use http::{HeaderName, HeaderValue, StatusCode};
@@ -139,28 +139,60 @@ pub fn is_transient<T: Judged, E>(result: &Result<T, E>) -> bool {
     result.as_ref().map_or(true, T::is_transient)
 }
 
-/// Five attempts, a fixed delay and perhaps a budget. It checks neither method nor deadline.
+/// Five attempts and a fixed delay, with such of our protections as tower's `Policy` can give.
 #[derive(Clone)]
-pub struct TowerPolicy {
+pub struct TowerPolicy<D> {
     budget: Option<Arc<TpsBudget>>,
+    deadline: D,
     retries_left: u32,
     delay: Duration,
 }
 
-impl TowerPolicy {
-    pub fn new(budget: bool, delay: Duration) -> Self {
+/// A type of its own for "none", so that a policy without a deadline pays nothing for one.
+pub trait Deadline {
+    fn start(&mut self) {}
+
+    fn allows(&self, _delay: Duration) -> bool {
+        true
+    }
+}
+
+impl Deadline for () {}
+
+impl Deadline for Instant {
+    fn start(&mut self) {
+        *self = Self::now();
+    }
+
+    fn allows(&self, delay: Duration) -> bool {
+        self.elapsed() + delay < Duration::from_secs(30)
+    }
+}
+
+impl TowerPolicy<Instant> {
+    /// With a budget and a deadline.
+    pub fn new(delay: Duration) -> Self {
         // Roomy, so that no benchmark's retries are refused.
-        let budget =
-            budget.then(|| Arc::new(TpsBudget::new(Duration::from_secs(10), 1 << 20, 0.2)));
+        let budget = TpsBudget::new(Duration::from_secs(10), 1 << 20, 0.2);
         Self {
-            budget,
+            budget: Some(Arc::new(budget)),
+            deadline: Instant::now(),
             retries_left: 4,
             delay,
         }
     }
+
+    pub fn without_deadline(self, budget: bool) -> TowerPolicy<()> {
+        TowerPolicy {
+            budget: self.budget.filter(|_| budget),
+            deadline: (),
+            retries_left: self.retries_left,
+            delay: self.delay,
+        }
+    }
 }
 
-impl<Req: Clone, Res: Judged, E> tower::retry::Policy<Req, Res, E> for TowerPolicy {
+impl<D: Deadline, Req: Clone, Res: Judged, E> tower::retry::Policy<Req, Res, E> for TowerPolicy<D> {
     type Future = tokio::time::Sleep;
 
     fn retry(&mut self, _: &mut Req, result: &mut Result<Res, E>) -> Option<Self::Future> {
@@ -169,11 +201,14 @@ impl<Req: Clone, Res: Judged, E> tower::retry::Policy<Req, Res, E> for TowerPoli
             return None;
         }
         self.retries_left = self.retries_left.checked_sub(1)?;
-        let allowed = self.budget.iter().all(|budget| budget.withdraw());
+        let allowed = self.deadline.allows(self.delay) && self.budget.iter().all(|b| b.withdraw());
         allowed.then(|| tokio::time::sleep(self.delay))
     }
 
     fn clone_request(&mut self, request: &Req) -> Option<Req> {
+        if self.retries_left == 4 {
+            self.deadline.start();
+        }
         Some(request.clone())
     }
 }

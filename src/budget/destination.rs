@@ -1,4 +1,4 @@
-use std::hash::{BuildHasher, Hasher};
+use std::hash::BuildHasher;
 
 use foldhash::fast::FixedState;
 
@@ -13,16 +13,18 @@ impl Destination {
         // The bit that sets case. The other bytes it merges are not both legal in an authority.
         const LOWER: u64 = u64::from_ne_bytes([0x20; 8]);
         let bytes = authority.as_bytes();
-        let mut hasher = FixedState::with_seed(bytes.len() as u64).build_hasher();
-        for word in bytes.as_chunks::<8>().0 {
-            hasher.write_u64(u64::from_ne_bytes(*word) | LOWER);
-        }
+        let mix = |hash: u64, word: u64| FixedState::default().hash_one((hash, word | LOWER));
         let tail = match bytes.last_chunk::<8>() {
             Some(word) => u64::from_ne_bytes(*word),
             None => bytes.iter().fold(0, |word, b| word << 8 | u64::from(*b)),
         };
-        hasher.write_u64(tail | LOWER);
-        Self(hasher.finish())
+        let words = bytes
+            .as_chunks::<8>()
+            .0
+            .iter()
+            .copied()
+            .map(u64::from_ne_bytes);
+        Self(words.fold(mix(bytes.len() as u64, tail), mix))
     }
 
     /// A route, by the text of what it matches, so that its bucket survives a reload.

@@ -27,6 +27,12 @@ pub enum Unread {
 }
 
 impl Judgement {
+    /// Whether it is a success, with nothing left to look at.
+    #[inline]
+    pub fn is_success(&self) -> bool {
+        self.verdict == Verdict::Success && self.unread == Unread::Nothing
+    }
+
     /// An error that says nothing good of the destination.
     pub const fn error(verdict: Verdict, kind: ErrorKind) -> Self {
         Self {
@@ -61,6 +67,15 @@ pub enum Reply<H> {
     Error(BoxError),
     /// It timed out, or its response was let go to make room for a retry.
     Nothing,
+}
+
+impl<H> Reply<H> {
+    pub fn of<X: Exchange<Held = H>, E: Into<BoxError>>(result: Result<X::Response, E>) -> Self {
+        match result {
+            Ok(response) => Self::Response(X::hold(response)),
+            Err(error) => Self::Error(error.into()),
+        }
+    }
 }
 
 /// What a server said about trying again.
@@ -123,8 +138,8 @@ pub trait Exchange {
 
     fn hold(response: Self::Response) -> Self::Held;
 
-    /// Looks at what `judgement` leaves unread, and settles it.
-    fn poll_examine(
+    /// Looks at what `judgement` leaves unread, if anything.
+    fn poll_settle(
         &self,
         rules: &Self::Rules,
         reply: &mut Reply<Self::Held>,
@@ -151,7 +166,7 @@ pub trait Exchange {
     }
 
     fn target(&self) -> Target<'_> {
-        Target::default()
+        None
     }
 
     fn advice(_held: &Self::Held, _wall: SystemTime) -> Advice {

@@ -3,7 +3,7 @@ use std::task::{Context, Poll, ready};
 use std::time::Instant;
 
 use super::observe::{Scope, within};
-use super::{BoxError, ErrorKind, Exchange, Glance, Judgement, Reply, Route, Unread, nesting};
+use super::{BoxError, ErrorKind, Glance, Judgement, Reply, Route, nesting};
 use crate::clock::{SleepKind, Timer};
 use crate::schedule::{StopReason, Verdict};
 
@@ -33,20 +33,6 @@ pub struct Landing<H> {
     pub judgement: Judgement,
     /// What the way it ended says against a retry.
     pub veto: Option<StopReason>,
-}
-
-impl<F, H> Stage<F, H> {
-    pub fn examining<X, E>(result: Result<X::Response, E>, judgement: Judgement) -> Self
-    where
-        X: Exchange<Held = H>,
-        E: Into<BoxError>,
-    {
-        let reply = match result {
-            Ok(response) => Reply::Response(X::hold(response)),
-            Err(error) => Reply::Error(error.into()),
-        };
-        Self::Examining(reply, judgement)
-    }
 }
 
 impl<F, H> Flight<F, H> {
@@ -109,9 +95,7 @@ impl<F, H> Flight<F, H> {
                 Stage::First => first.as_mut().as_pin_mut(),
                 Stage::Sent(future) => Some(future.as_mut()),
                 Stage::Examining(reply, judgement) => {
-                    if judgement.unread != Unread::Nothing {
-                        ready!(exchange.poll_examine(&route.rules, reply, judgement, cx));
-                    }
+                    ready!(exchange.poll_settle(&route.rules, reply, judgement, cx));
                     return Poll::Ready(Landing {
                         reply: std::mem::replace(reply, Reply::Nothing),
                         judgement: *judgement,
@@ -130,7 +114,7 @@ impl<F, H> Flight<F, H> {
                 first.set(None);
             }
             let judgement = exchange.glance(&route.rules, &result);
-            self.stage = Stage::examining::<X, E>(result, judgement);
+            self.stage = Stage::Examining(Reply::of::<X, E>(result), judgement);
         }
     }
 }

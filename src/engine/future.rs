@@ -6,12 +6,12 @@ use std::time::Instant;
 
 use pin_project_lite::pin_project;
 
+use super::flight::Stage;
 use super::run::Run;
 use super::{Answer, BoxError, Exchange, Glance, Report, Route};
-use super::{Transport, Unread, nesting};
+use super::{Judgement, Reply, Transport, nesting};
 use crate::budget::Destination;
 use crate::clock::{Sleep, SleepKind};
-use crate::schedule::Verdict;
 
 /// A request, bound to its route and ready to start.
 pub struct Call<X: Exchange> {
@@ -45,7 +45,12 @@ enum State<F, X: Exchange> {
 impl<T, F, X: Exchange> ResponseFuture<T, F, X> {
     /// A call whose `first` attempt has been sent. `keep` makes the transport for later ones.
     #[inline(always)]
-    pub(crate) fn sent(call: Call<X>, started: Option<Instant>, first: F, keep: impl FnOnce() -> T) -> Self {
+    pub(crate) fn sent(
+        call: Call<X>,
+        started: Option<Instant>,
+        first: F,
+        keep: impl FnOnce() -> T,
+    ) -> Self {
         Self {
             transport: call.route.timing.resends().then(keep),
             first: Some(first),
@@ -72,64 +77,86 @@ impl<T, F, X: Exchange> ResponseFuture<T, F, X> {
     pub fn with_report(self) -> WithReport<T, F, X> {
         WithReport { future: self }
     }
+}
 
+impl<T, F, X, E> ResponseFuture<T, F, X>
+where
+    T: Transport<X::Request, Future = F, Error = E>,
+    F: Future<Output = Result<X::Response, E>>,
+    X: Glance<E>,
+    E: Into<BoxError>,
+{
     /// `report` receives the report, if the caller wants it.
     #[inline(always)]
-    fn poll_into<E>(
+    fn poll_into(
         mut self: Pin<&mut Self>,
         report: Option<&mut Option<Report>>,
         cx: &mut Context<'_>,
-    ) -> Poll<Result<X::Ok, X::Err>>
-    where
-        T: Transport<X::Request, Future = F, Error = E>,
-        F: Future<Output = Result<X::Response, E>>,
-        X: Glance<E>,
-        E: Into<BoxError>,
-    {
+    ) -> Poll<Result<X::Ok, X::Err>> {
         let mut this = self.as_mut().project();
         let call = this.call;
-        if let (State::First(alarm), Some(first)) = (&mut *this.state, this.first.as_mut().as_pin_mut()) {
+        if let (State::First(alarm), Some(first)) =
+            (&mut *this.state, this.first.as_mut().as_pin_mut())
+        {
             let watch = nesting::Watch::start();
             let polled = first.poll(cx);
             *this.nested |= watch.saw_one_give_up();
-            let ended = match polled {
+            match polled {
                 Poll::Pending if !call.route.has_alarm => return Poll::Pending,
                 Poll::Pending => {
                     ready!(call.poll_alarm(alarm, *this.started, cx));
-                    None
+                    *this.state =
+                        State::Run(Run::adopt(call, Stage::First, *this.started, *this.nested));
                 }
                 Poll::Ready(result) => {
                     this.first.set(None);
+                    *alarm = None;
                     let judgement = call.exchange.glance(&call.route.rules, &result);
-                    let settled = judgement.unread == Unread::Nothing;
-                    match result {
-                        Ok(response) if settled && judgement.verdict == Verdict::Success => {
-                            *alarm = None;
+                    return match result {
+                        Ok(response) if judgement.is_success() => {
                             call.succeed(judgement.answer, *this.started, report);
-                            return Poll::Ready(Ok(call.exchange.pass(response)));
+                            Poll::Ready(Ok(call.exchange.pass(response)))
                         }
-                        result => Some((result, judgement)),
-                    }
+                        result => self.poll_examined(result, judgement, report, cx),
+                    };
                 }
-            };
-            *this.state = State::Run(Run::adopt(call, ended, *this.started, *this.nested));
+            }
         }
+        self.poll_run(report, cx)
+    }
+
+    /// Goes on from a first result that is not a success at a glance. It may yet turn out to be one.
+    #[inline(never)]
+    fn poll_examined(
+        mut self: Pin<&mut Self>,
+        result: Result<X::Response, E>,
+        mut judgement: Judgement,
+        report: Option<&mut Option<Report>>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<X::Ok, X::Err>> {
+        let this = self.as_mut().project();
+        let (call, mut reply) = (this.call, Reply::of::<X, E>(result));
+        let _ = call
+            .exchange
+            .poll_settle(&call.route.rules, &mut reply, &mut judgement, cx);
+        let stage = match reply {
+            Reply::Response(held) if judgement.is_success() => {
+                call.succeed(judgement.answer, *this.started, report);
+                return Poll::Ready(Ok(call.exchange.respond(&call.route.rules, 1, held, None)));
+            }
+            reply => Stage::Examining(reply, judgement),
+        };
+        *this.state = State::Run(Run::adopt(call, stage, *this.started, *this.nested));
         self.poll_run(report, cx)
     }
 
     /// Kept out of line, so that a first-try success runs through little code.
     #[inline(never)]
-    fn poll_run<E>(
+    fn poll_run(
         self: Pin<&mut Self>,
         report: Option<&mut Option<Report>>,
         cx: &mut Context<'_>,
-    ) -> Poll<Result<X::Ok, X::Err>>
-    where
-        T: Transport<X::Request, Future = F, Error = E>,
-        F: Future<Output = Result<X::Response, E>>,
-        X: Glance<E>,
-        E: Into<BoxError>,
-    {
+    ) -> Poll<Result<X::Ok, X::Err>> {
         let mut this = self.project();
         let (State::Run(run), exchange) = (&mut *this.state, &mut this.call.exchange) else {
             return Poll::Pending;
@@ -157,7 +184,9 @@ impl<X: Exchange> Call<X> {
     #[inline(always)]
     pub fn start<F>(&self) -> Start<F, X> {
         let started = (X::ALWAYS_TIMED || self.route.is_timed).then(|| self.route.now());
-        if self.route.timing.cooldown && let Some(run) = started.and_then(|now| Run::cooling(self, now)) {
+        if self.route.timing.cooldown
+            && let Some(run) = started.and_then(|now| Run::cooling(self, now))
+        {
             return Start::Later(run);
         }
         Start::Now(started)

@@ -124,7 +124,7 @@ impl<F, X: Exchange> Run<F, X> {
     fn book(&mut self, wait: Duration) {
         let booked = match self.history.last_mut() {
             Some(attempt) => attempt.wait.get_or_insert_default(),
-            None => &mut self.cooldown,
+            None => &mut self.hints.get_or_insert_default().cooldown,
         };
         *booked = booked.saturating_add(wait);
     }
@@ -162,7 +162,7 @@ impl<F, X: Exchange> Run<F, X> {
     /// Whether the server asked for this retry, so that it may wait for a token until its deadline.
     pub(super) fn is_invited(&self) -> bool {
         let refills = self.route.timing.budget.is_some_and(|b| b.per_second > 0.0);
-        self.not_before.is_some() && (refills || self.limit.is_some())
+        self.not_before().is_some() && (refills || self.limit.is_some())
     }
 
     /// Asks for a retry's token. `Ok` means that the state has moved on.
@@ -295,7 +295,10 @@ impl<F, X: Exchange> Run<F, X> {
         let future = within(scope.as_deref(), || transport.call(request));
         let future = Box::pin(future.ok_or(StopReason::NotReady)?);
         if role == Role::Retry {
-            (self.best, self.not_before) = (None, None);
+            self.best = None;
+            self.hints
+                .iter_mut()
+                .for_each(|hints| hints.not_before = None);
         }
         let spent = std::mem::replace(&mut self.hold, Hold::Nothing);
         self.history.push(attempt);

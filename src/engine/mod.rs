@@ -24,11 +24,11 @@ pub use attempt::{Answer, Attempt, ErrorKind, Role};
 pub use error::{BoxError, Error, causes};
 pub use exchange::{Advice, Exchange, Glance, Halt, HookFuture, Judgement, Reply, Resend, Unread};
 pub use future::{Call, ResponseFuture, Start, WithReport};
-#[cfg(feature = "tracing")]
-pub use observe::Scope;
 #[cfg(any(feature = "metrics", feature = "tracing"))]
 pub use observe::Interest;
-pub use observe::{Event, EventKind, Observer, Target};
+#[cfg(feature = "tracing")]
+pub use observe::Scope;
+pub use observe::{Describe, Event, EventKind, Observer, Target};
 pub use report::Report;
 pub use route::{Hedge, Route, Shared, Timing};
 pub use transport::{Cloned, Repeated, Transport};

@@ -1,10 +1,10 @@
+use std::fmt;
 use std::time::Duration;
 
 use super::{Answer, Attempt, Report};
 
 /// Something that happened to a request. It holds no path, query, header or body.
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
+#[derive(Clone, Copy)]
 pub struct Event<'a> {
     /// The name of the request's route.
     pub route: &'a str,
@@ -17,13 +17,22 @@ impl<'a> Event<'a> {
     /// The HTTP method, or `_OTHER` for one that no standard names. `None` when the request has
     /// not been kept or has succeeded at once.
     pub fn method(&self) -> Option<&'a str> {
-        self.target.method
+        self.target?.method()
     }
 
-    /// The host, without port or credentials. `None` like [`method`](Self::method), and in front
-    /// of handlers, where callers choose it.
+    /// The host, without port or credentials. `None` like [`method`](Self::method), and when the
+    /// URI has none.
     pub fn host(&self) -> Option<&'a str> {
-        self.target.host
+        self.target?.host()
+    }
+}
+
+impl fmt::Debug for Event<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Event")
+            .field("route", &self.route)
+            .field("kind", &self.kind)
+            .finish_non_exhaustive()
     }
 }
 
@@ -57,11 +66,14 @@ pub enum EventKind<'a> {
     Cancelled,
 }
 
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Target<'a> {
-    pub method: Option<&'a str>,
-    pub host: Option<&'a str>,
+/// What may be told of a request. It is worked out only for an observer that asks.
+pub trait Describe: Sync {
+    fn method(&self) -> Option<&str>;
+
+    fn host(&self) -> Option<&str>;
 }
+
+pub type Target<'a> = Option<&'a dyn Describe>;
 
 /// What an observer wants to know of a first-try success.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]

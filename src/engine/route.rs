@@ -99,7 +99,9 @@ impl<R> Route<R> {
             _ => None,
         };
         let interests = observers.iter().map(|observer| observer.interest());
-        let interest = interests.chain(latency.as_ref().map(|_| Interest::Timed)).max();
+        let interest = interests
+            .chain(latency.as_ref().map(|_| Interest::Timed))
+            .max();
         Self {
             latency,
             interest: interest.unwrap_or(Interest::WhenTracing),
@@ -168,15 +170,20 @@ impl<R> Route<R> {
     }
 
     /// Tells the observers of a first-try success, and puts its report in `out`.
-    pub(super) fn report_first_try(&self, answer: Answer, started: Option<Instant>, out: Option<&mut Option<Report>>) {
+    pub(super) fn report_first_try(
+        &self,
+        answer: Answer,
+        started: Option<Instant>,
+        out: Option<&mut Option<Report>>,
+    ) {
         let started = started.filter(|_| out.is_some() || self.interest != Interest::Counted);
         let duration = started.map(|at| self.now().saturating_duration_since(at));
         duration.inspect(|latency| self.record_latency(*latency));
         let report = Report::first_try(answer, duration);
         for attempt in report.history() {
-            self.emit(Target::default(), EventKind::AttemptEnded(attempt));
+            self.emit(None, EventKind::AttemptEnded(attempt));
         }
-        self.emit(Target::default(), EventKind::Finished(&report));
+        self.emit(None, EventKind::Finished(&report));
         if let Some(out) = out {
             *out = Some(report);
         }

@@ -26,17 +26,23 @@ pub struct Run<F, X: Exchange> {
     pub(super) best: Option<Best<X::Held>>,
     /// What the round's failures said against a retry.
     pub(super) veto: Option<StopReason>,
-    /// The earliest retry that the round's hints allow.
-    pub(super) not_before: Option<Instant>,
-    hint: Option<Duration>,
-    /// The wait before the first attempt.
-    pub(super) cooldown: Duration,
+    /// Boxed, because few servers give hints and a request may back off for long.
+    pub(super) hints: Option<Box<Hints>>,
     pub(super) next: Next<X>,
     pub(super) timer: Timer,
     pub(super) hold: Hold,
     /// Whether the first attempt's start is known.
     timed: bool,
     finished: bool,
+}
+
+#[derive(Clone, Copy, Default)]
+pub(super) struct Hints {
+    /// The earliest retry that the round's hints allow.
+    pub not_before: Option<Instant>,
+    last: Option<Duration>,
+    /// The wait before the first attempt.
+    pub cooldown: Duration,
 }
 
 pub(super) struct Best<H> {
@@ -57,9 +63,7 @@ impl<F, X: Exchange> Run<F, X> {
             flights: Vec::new(),
             best: None,
             veto: None,
-            not_before: None,
-            hint: None,
-            cooldown: Duration::ZERO,
+            hints: None,
             next: Next::Nothing,
             timer: Timer::default(),
             hold: Hold::Nothing,
@@ -71,14 +75,13 @@ impl<F, X: Exchange> Run<F, X> {
     /// Takes over a first attempt, running or ended.
     #[cold]
     #[inline(never)]
-    pub(super) fn adopt<E: Into<BoxError>>(
+    pub(super) fn adopt(
         call: &Call<X>,
-        ended: Option<(Result<X::Response, E>, Judgement)>,
+        stage: Stage<F, X::Held>,
         started: Option<Instant>,
         nested: bool,
     ) -> Box<Self> {
         let mut run = Self::new(call, started);
-        let stage = ended.map_or(Stage::First, |(result, judgement)| Stage::examining::<X, E>(result, judgement));
         run.history = vec![Attempt::begun(1, Role::First)];
         run.flights = vec![Flight {
             nested,
@@ -200,8 +203,8 @@ impl<F, X: Exchange> Run<F, X> {
             return;
         }
         let until = after(now, advice.wait);
-        self.hint = Some(advice.wait);
-        self.not_before = self.not_before.max(Some(until));
+        let hints = self.hints.get_or_insert_default();
+        (hints.last, hints.not_before) = (Some(advice.wait), hints.not_before.max(Some(until)));
         // No request could sit out a hint beyond the deadline, and it would mask shorter ones.
         let limit = route.timing.schedule.limit(route.timing.schedule.deadline);
         if route.timing.cooldown && limit.is_none_or(|limit| advice.wait < limit.at) {
@@ -232,7 +235,7 @@ impl<F, X: Exchange> Run<F, X> {
     /// Whether the failures of this round leave a further hedge any point.
     fn is_worth_hedging(&self) -> bool {
         let transient = |best: &Best<_>| best.judgement.verdict.is_transient();
-        self.veto.is_none() && self.not_before.is_none() && self.best.iter().all(transient)
+        self.veto.is_none() && self.not_before().is_none() && self.best.iter().all(transient)
     }
 
     /// Asks the schedule what follows a round that failed, and begins the backoff.
@@ -248,7 +251,8 @@ impl<F, X: Exchange> Run<F, X> {
             elapsed: now.saturating_duration_since(self.started),
             repeatable: exchange.is_repeatable(&route.rules, judged),
             veto: self.veto,
-            hint: (self.not_before).map_or(Duration::ZERO, |at| at.saturating_duration_since(now)),
+            hint: (self.not_before())
+                .map_or(Duration::ZERO, |at| at.saturating_duration_since(now)),
             limit: self.limit,
         };
         let delay = match (route.timing.schedule).decide(&progress, route.shared.random.draw()) {
@@ -266,6 +270,10 @@ impl<F, X: Exchange> Run<F, X> {
         }
         self.wait(delay, now);
         Ok(())
+    }
+
+    pub(super) fn not_before(&self) -> Option<Instant> {
+        self.hints.as_ref()?.not_before
     }
 
     pub(super) fn attempts(&self) -> u32 {
@@ -288,7 +296,11 @@ impl<F, X: Exchange> Run<F, X> {
             reply = Reply::Error(cause);
         }
         let history = std::mem::take(&mut self.history);
-        let report = Report::new(history, number, halt.reason, self.hint, self.cooldown);
+        let hints = self
+            .hints
+            .take()
+            .map_or_else(Hints::default, |hints| *hints);
+        let report = Report::new(history, number, halt.reason, hints.last, hints.cooldown);
         let route = &*self.route;
         route.emit(exchange.target(), EventKind::Finished(&report));
         if halt.reason != StopReason::Succeeded && report.is_final() {
@@ -297,7 +309,7 @@ impl<F, X: Exchange> Run<F, X> {
         // A first-try success needs no report attached, and an inner layer's says it all.
         let passes_on = report.attempts() == 1
             && match halt.reason {
-                StopReason::Succeeded => self.cooldown.is_zero(),
+                StopReason::Succeeded => hints.cooldown.is_zero(),
                 StopReason::InnerLayer => inner_report::<X>(&reply).is_some(),
                 _ => false,
             };
@@ -329,9 +341,9 @@ impl<F, X: Exchange> Run<F, X> {
 impl<F, X: Exchange> Drop for Run<F, X> {
     fn drop(&mut self) {
         if !self.finished {
-            self.let_go(Target::default());
-            self.drop_flights(Target::default());
-            self.route.emit(Target::default(), EventKind::Cancelled);
+            self.let_go(None);
+            self.drop_flights(None);
+            self.route.emit(None, EventKind::Cancelled);
         }
     }
 }

@@ -79,7 +79,9 @@ impl Dialect for Grpc {
         if resend.number > 1 {
             let _ = headers.try_insert(PREVIOUS_ATTEMPTS, (resend.number - 1).into());
         }
-        let whole = headers.get(TIMEOUT).and_then(|value| timeout::parse(value.as_bytes()));
+        let whole = headers
+            .get(TIMEOUT)
+            .and_then(|value| timeout::parse(value.as_bytes()));
         let left = whole.map(|whole| timeout::format(whole.saturating_sub(resend.elapsed)));
         if let Some(Ok(left)) = left.map(HeaderValue::try_from) {
             let _ = headers.try_insert(TIMEOUT, left);

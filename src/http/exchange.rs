@@ -9,7 +9,9 @@ use super::head::Head;
 use super::request_body::{BodyFactory, KeptBody};
 use super::safety::{self, Declared};
 use super::{BoundRules, Dialect, RequestBody, ResponseBody, Wire, diagnose, hint};
-use crate::engine::{Advice, Attempt, Error, ErrorKind, Exchange, Glance, Halt, HookFuture};
+use crate::engine::{
+    Advice, Attempt, Describe, Error, ErrorKind, Exchange, Glance, Halt, HookFuture,
+};
 use crate::engine::{Judgement, Reply, Report, Resend, Role, Target, Unread};
 use crate::schedule::{StopReason, Verdict};
 
@@ -53,7 +55,11 @@ impl<W: Wire> HttpExchange<W> {
         let reads = policy.buffer_limit.is_some() || policy.classify_body.is_some();
         Self {
             repeatable: safety::is_repeatable(request.method(), request.headers(), declared),
-            head: if resends || reads { Head::copy(request) } else { Head::default() },
+            head: if resends || reads {
+                Head::copy(request)
+            } else {
+                Head::default()
+            },
             body: if resends {
                 let factory = options.as_ref().and_then(|own| own.factory.as_ref());
                 KeptBody::keep(request.body_mut(), rules, factory)
@@ -130,7 +136,7 @@ impl<W: Wire> Exchange for HttpExchange<W> {
         W::open(response).map(ResponseBody::new)
     }
 
-    fn poll_examine(
+    fn poll_settle(
         &self,
         rules: &BoundRules,
         reply: &mut Reply<Self::Held>,
@@ -139,11 +145,11 @@ impl<W: Wire> Exchange for HttpExchange<W> {
     ) -> Poll<()> {
         let response = match reply {
             Reply::Response(response) => response,
-            Reply::Error(error) => {
+            Reply::Error(error) if judgement.unread == Unread::Error => {
                 *judgement = diagnose(&**error, rules, W::COMPOUND);
                 return Poll::Ready(());
             }
-            Reply::Nothing => return Poll::Ready(()),
+            _ => return Poll::Ready(()),
         };
         if let (Unread::BodyPrefix, Some((limit, classify))) =
             (judgement.unread, &rules.policy.classify_body)
@@ -153,7 +159,7 @@ impl<W: Wire> Exchange for HttpExchange<W> {
                 && let Some(verdict) = classify(
                     response.status(),
                     response.headers(),
-                    response.body().prefix(),
+                    response.body().prefix(*limit),
                 )
             {
                 *judgement = Judgement::answered(verdict, judgement.answer);
@@ -185,24 +191,14 @@ impl<W: Wire> Exchange for HttpExchange<W> {
 
     fn deadline(&self, policy: Option<Duration>) -> Option<Duration> {
         let own = self.options.as_ref().and_then(|own| own.deadline);
-        (own.or(policy).into_iter().chain(W::Dialect::deadline(&self.head))).min()
+        (own.or(policy)
+            .into_iter()
+            .chain(W::Dialect::deadline(&self.head)))
+        .min()
     }
 
     fn target(&self) -> Target<'_> {
-        const KNOWN: [&str; 10] = [
-            "GET", "POST", "PUT", "DELETE", "HEAD", "PATCH", "OPTIONS", "QUERY", "CONNECT", "TRACE",
-        ];
-        let known = |method| {
-            if KNOWN.contains(&method) {
-                method
-            } else {
-                "_OTHER"
-            }
-        };
-        Target {
-            method: self.head.method().map(known),
-            host: self.head.host().filter(|_| !W::SERVES),
-        }
+        Some(&self.head)
     }
 
     fn advice(held: &Self::Held, wall: SystemTime) -> Advice {

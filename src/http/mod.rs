@@ -6,6 +6,7 @@ mod dialect;
 mod exchange;
 mod head;
 mod hint;
+mod pairs;
 mod request_body;
 mod response_body;
 mod rules;
@@ -22,7 +23,7 @@ pub use dialect::{Dialect, Http};
 pub use exchange::{HttpExchange, Options};
 #[cfg(feature = "tonic")]
 pub use head::Head;
-pub use head::without_port;
+pub use head::host_of;
 #[cfg(any(feature = "axum", feature = "reqwest", feature = "tonic"))]
 pub use request_body::Rebuild;
 pub use request_body::RequestBody;

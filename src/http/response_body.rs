@@ -18,7 +18,7 @@ pin_project! {
 /// A body that has been read from. It yields `read`, `excess`, `last`, then `rest`.
 struct Opened<B: Body> {
     read: BytesMut,
-    /// The part of the last frame that went past the limit, and was not copied.
+    /// What there was no need to copy of the last frame.
     excess: Bytes,
     /// The trailers or the error that the body ended on.
     last: Option<Result<Frame<Bytes>, B::Error>>,
@@ -53,10 +53,16 @@ impl<B: Body<Data = Bytes>> ResponseBody<B> {
             return Poll::Ready(());
         };
         for _ in 0..TURN {
-            let room = limit.saturating_sub(opened.read.len());
-            let taken = opened.excess.split_to(room.min(opened.excess.len()));
-            opened.read.extend_from_slice(&taken);
-            let Some(rest) = opened.rest.as_mut().filter(|_| room > taken.len()) else {
+            let held = opened.read.len() + opened.excess.len();
+            let wants_more = |rest: &&mut Pin<Box<B>>| held < limit && !rest.is_end_stream();
+            let rest = opened.rest.as_mut().filter(wants_more);
+            // A lone frame is left as it is. Several are joined, up to the limit.
+            if rest.is_some() || !opened.read.is_empty() {
+                let room = limit.saturating_sub(opened.read.len());
+                let taken = opened.excess.split_to(room.min(opened.excess.len()));
+                opened.read.extend_from_slice(&taken);
+            }
+            let Some(rest) = rest else {
                 return Poll::Ready(());
             };
             match ready!(rest.as_mut().poll_frame(cx)).map(|frame| frame.map(Frame::into_data)) {
@@ -70,9 +76,14 @@ impl<B: Body<Data = Bytes>> ResponseBody<B> {
         Poll::Pending
     }
 
-    /// The bytes read so far.
-    pub(crate) fn prefix(&self) -> &[u8] {
-        self.opened.as_ref().map_or(&[], |opened| &opened.read)
+    /// The first bytes, after reading up to this `limit`.
+    pub(crate) fn prefix(&self, limit: usize) -> &[u8] {
+        let held: &[u8] = match &self.opened {
+            Some(opened) if opened.read.is_empty() => &opened.excess,
+            Some(opened) => &opened.read,
+            None => &[],
+        };
+        held.get(..limit).unwrap_or(held)
     }
 
     /// Whether reading ran into an error.

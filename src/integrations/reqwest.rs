@@ -1,5 +1,5 @@
 use std::error::Error as StdError;
-use std::mem::take;
+use std::mem::{replace, take};
 use std::pin::Pin;
 use std::task::{Context, Poll, Waker};
 
@@ -88,18 +88,24 @@ impl Reported for Response {
 impl<E: Into<BoxError>> Protocol<Request, Response, E> for Client {
     type Exchange = HttpExchange<ReqwestWire>;
 
-    /// Lends the headers and the body to a request of `http`'s type, and takes them back. Turning
-    /// the whole request into one and back would parse its URL again.
+    /// Lends the request's parts to one of `http`'s type, and takes them back. The conversion back
+    /// parses the URL again, so it is used only when there are extensions, which need it.
     fn begin(&self, table: &Table, request: &mut Request) -> Call<Self::Exchange> {
         let (headers, body) = (take(request.headers_mut()), request.body_mut().take());
-        let has_body = body.is_some();
+        let (has_body, version) = (body.is_some(), request.version());
+        let bare = Request::new(request.method().clone(), request.url().clone());
         // This fails only for a URL that reqwest will refuse in its turn.
-        let bare = request.try_clone().and_then(|bare| bare.try_into().ok());
-        let mut lent: http::Request<reqwest::Body> = bare.unwrap_or_default();
+        let mut lent = http::Request::try_from(replace(request, bare)).unwrap_or_default();
         (*lent.headers_mut(), *lent.body_mut()) = (headers, body.unwrap_or_default());
         let call = begin_http(table, &mut lent);
-        let (parts, body) = lent.into_parts();
-        (*request.headers_mut(), *request.body_mut()) = (parts.headers, has_body.then_some(body));
+        let (headers, body) = (take(lent.headers_mut()), take(lent.body_mut()));
+        if !lent.extensions().is_empty()
+            && let Ok(extended) = lent.try_into()
+        {
+            *request = extended;
+        }
+        (*request.headers_mut(), *request.body_mut()) = (headers, has_body.then_some(body));
+        *request.version_mut() = version;
         call
     }
 

@@ -7,7 +7,9 @@ use std::task::{Context, Poll};
 use super::table::Table;
 use super::{Client, Protocol, RetryLayer};
 use crate::engine::{Answer, Attempt, BoxError, Call, Error, ErrorKind, Exchange, Glance, Halt};
-use crate::engine::{HookFuture, Judgement, Repeated, Reply, Report, Resend, ResponseFuture, Role, Start};
+use crate::engine::{
+    HookFuture, Judgement, Repeated, Reply, Report, Resend, ResponseFuture, Role, Start, Unread,
+};
 use crate::http::{BoundRules, diagnose};
 use crate::schedule::Verdict;
 
@@ -178,14 +180,14 @@ impl<Req: Clone, Res, C, H: Hook<Req>> Exchange for PlainExchange<Req, Res, C, H
         response
     }
 
-    fn poll_examine(
+    fn poll_settle(
         &self,
         rules: &BoundRules,
         reply: &mut Reply<Res>,
         judgement: &mut Judgement,
         _: &mut Context<'_>,
     ) -> Poll<()> {
-        if let Reply::Error(error) = reply {
+        if let (Reply::Error(error), Unread::Error) = (reply, judgement.unread) {
             *judgement = diagnose(&**error, rules, true);
         }
         Poll::Ready(())
@@ -253,6 +255,7 @@ impl RetryLayer<Client> {
     /// assert_eq!(answer.await.unwrap(), 3);
     /// # }
     /// ```
+    #[inline]
     pub fn run_idempotent<F, Fut, T, E>(&self, work: F) -> Running<F, Fut, T, ByError, ()>
     where
         F: FnMut() -> Fut,
@@ -265,6 +268,7 @@ impl RetryLayer<Client> {
     /// Like [`run_idempotent`](Self::run_idempotent), for a closure that must not take effect
     /// twice. Unless the policy is `idempotent`, it runs again only after an error that shows it
     /// had no effect; a connect error shows that only with `sends_once`.
+    #[inline]
     pub fn run<F, Fut, T, E>(&self, work: F) -> Running<F, Fut, T, ByError, ()>
     where
         F: FnMut() -> Fut,
@@ -277,6 +281,7 @@ impl RetryLayer<Client> {
 
 impl<C, H> RetryLayer<Plain<C, H>> {
     /// Retries an async closure, as the layer's classifier says.
+    #[inline]
     pub fn run<F, Fut, T, E>(&self, work: F) -> Running<F, Fut, T, C, H>
     where
         F: FnMut() -> Fut,

@@ -12,7 +12,7 @@ use http::{HeaderMap, Method, Uri};
 
 use self::paths::Paths;
 use super::{BuildError, Match};
-use crate::http::without_port;
+use crate::http::host_of;
 
 #[derive(Default)]
 pub struct Index {
@@ -60,17 +60,21 @@ impl Index {
     }
 
     pub fn find(&self, method: &Method, uri: &Uri, headers: &HeaderMap) -> Option<usize> {
-        let find = |paths: &Paths| paths.find(uri.path(), method);
+        let path = uri.path();
+        let find = |paths: &Paths| paths.find(path, method);
         let by_host = || {
-            // A server sees the host in a header, unless the request came over HTTP/2.
-            let header = || Some(without_port(headers.get(HOST)?.to_str().ok()?));
-            let host = normal(uri.host().or_else(header)?);
+            let host = normal(host_of(match uri.authority() {
+                Some(authority) => authority.as_str(),
+                // Where a server sees it, unless the request came over HTTP/2.
+                None => headers.get(HOST)?.to_str().ok()?,
+            }));
             // No name is longer, and each dot in a longer text would cost a lookup.
-            let dots = host
-                .match_indices('.')
-                .filter(|(dot, _)| host.len() - dot <= 254);
-            let mut parents = dots.map(|(dot, _)| &host[dot + 1..]);
-            let wildcard = || parents.find_map(|parent| find(self.wildcard.get(parent)?));
+            let bytes = host
+                .bytes()
+                .enumerate()
+                .skip(host.len().saturating_sub(254));
+            let mut dots = bytes.filter(|(_, byte)| *byte == b'.');
+            let wildcard = || dots.find_map(|(dot, _)| find(self.wildcard.get(&host[dot + 1..])?));
             self.exact.get(&*host).and_then(find).or_else(wildcard)
         };
         let has_hosts = !self.exact.is_empty() || !self.wildcard.is_empty();

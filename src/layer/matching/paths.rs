@@ -86,8 +86,8 @@ impl Node {
                 let tail = slash.map(|slash| &path[slash + 1..]);
                 let fits = |(prefix, suffix): &Affixes| {
                     segment.len() > prefix.len() + suffix.len()
-                        && segment.starts_with(prefix)
-                        && segment.ends_with(suffix)
+                        && (prefix.is_empty() || segment.starts_with(prefix))
+                        && (suffix.is_empty() || segment.ends_with(suffix))
                 };
                 let parameters = self.parameters.iter().filter(|(affixes, _)| fits(affixes));
                 (self.literals.get(segment).into_iter())

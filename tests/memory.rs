@@ -1,0 +1,147 @@
+//! Allocations and sizes. The allocator counts for the whole process, so the checks run in turn.
+
+use std::alloc::System;
+use std::convert::Infallible;
+use std::future::{Ready, ready};
+use std::pin::pin;
+use std::task::{Context, Poll, Waker};
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::{Request, Response, StatusCode};
+use http_body_util::Full;
+use stats_alloc::{INSTRUMENTED_SYSTEM, Region, Stats, StatsAlloc};
+use tower::{Layer, Service, service_fn};
+use tower_reprise::{Budget, Match, MockClock, Policy, RetryLayer, Routes, Verdict};
+
+#[global_allocator]
+static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
+
+type Body = Full<Bytes>;
+
+fn measure<T>(work: impl FnOnce() -> T) -> (T, Stats) {
+    let region = Region::new(ALLOCATOR);
+    (work(), region.change())
+}
+
+fn kept(stats: Stats) -> usize {
+    stats
+        .bytes_allocated
+        .saturating_sub(stats.bytes_deallocated)
+}
+
+fn poll<F: Future>(future: std::pin::Pin<&mut F>) -> Poll<F::Output> {
+    future.poll(&mut Context::from_waker(Waker::noop()))
+}
+
+fn finish<F: Future>(future: F) -> F::Output {
+    let mut future = pin!(future);
+    loop {
+        if let Poll::Ready(output) = poll(future.as_mut()) {
+            return output;
+        }
+    }
+}
+
+/// Answers 503 to the path `/fail`, and 200 to any other.
+fn answer(request: Request<Body>) -> Ready<Result<Response<Body>, Infallible>> {
+    let mut response = Response::default();
+    if request.uri().path() == "/fail" {
+        *response.status_mut() = StatusCode::SERVICE_UNAVAILABLE;
+    }
+    ready(Ok(response))
+}
+
+fn get(uri: &str, headers: usize) -> Request<Body> {
+    let add = |request: http::request::Builder, n| {
+        request.header(format!("x-header-{n}"), format!("value {n:>12}"))
+    };
+    (0..headers)
+        .fold(Request::get(uri), add)
+        .body(Body::default())
+        .unwrap()
+}
+
+fn a_first_try_success_allocates_nothing() {
+    let routes = Routes::builder(Policy::default())
+        .route(Match::host("*.test").and_path("/a/{id}"), Policy::default())
+        .route(Match::path("/never"), Policy::never());
+    let layer = RetryLayer::new(routes.build().unwrap()).with_observer(|_| {});
+    let mut client = layer.layer(service_fn(answer));
+    let mut allocations = |request| {
+        let (_, stats) = measure(|| finish(client.call(request)).unwrap());
+        stats.allocations + stats.reallocations
+    };
+    // The thread's first request makes the buffer that the later ones reuse.
+    assert!(allocations(get("http://host.test/", 40)) > 0);
+    for (uri, headers) in [
+        ("http://host.test/", 8),
+        ("http://host.test/a/1", 40),
+        ("/never", 400),
+    ] {
+        assert_eq!(allocations(get(uri, headers)), 0, "{uri}");
+    }
+
+    let layer = RetryLayer::plain(Policy::default(), |_: &Result<u8, Infallible>| {
+        Verdict::Success
+    });
+    let mut plain = layer.layer(service_fn(|n: u8| ready(Ok(n))));
+    assert_eq!(measure(|| finish(plain.call(1))).1.allocations, 0);
+    finish(layer.run(|| ready(Ok(1)))).unwrap();
+    assert_eq!(
+        measure(|| finish(layer.run(|| ready(Ok(1))))).1.allocations,
+        0
+    );
+}
+
+fn the_future_adds_little_to_the_inner_one() {
+    let future = RetryLayer::new(Policy::default())
+        .layer(service_fn(answer))
+        .call(get("/", 0));
+    let added = size_of_val(&future) - size_of_val(&answer(get("/", 0)));
+    assert!(added <= 136, "{added}");
+}
+
+fn a_request_that_is_backing_off_holds_about_a_kibibyte() {
+    let layer = RetryLayer::new(Policy::default()).with_clock(MockClock::new());
+    let mut client = layer.layer(service_fn(answer));
+    let start = |_| {
+        let mut future = Box::pin(client.call(get("http://host.test/fail", 8)));
+        assert!(poll(future.as_mut()).is_pending());
+        future
+    };
+    let (_waiting, stats) = measure(|| (0..1000).map(start).collect::<Vec<_>>());
+    assert!(kept(stats) / 1000 <= 1050, "{}", kept(stats) / 1000);
+}
+
+fn a_million_failing_hosts_take_bounded_memory_and_push_out_no_busy_one() {
+    let budget = Budget::default().per_second(0.0).patience(Duration::ZERO);
+    let policy = Policy::builder()
+        .max_attempts(2)
+        .base(Duration::ZERO)
+        .budget(budget);
+    let mut client = RetryLayer::new(policy.build().unwrap()).layer(service_fn(answer));
+    let mut retries = |host: &str| {
+        let request = get(&format!("http://{host}/fail"), 0);
+        finish(client.call(request).with_report()).1.attempts() - 1
+    };
+    assert_eq!((0..30).map(|_| retries("dead")).sum::<u32>(), 20);
+    let (busy, stats) = measure(|| {
+        let mut busy = 0;
+        for host in 0..1_000_000 {
+            assert_eq!(retries(&format!("host-{host}")), 1);
+            busy += if host % 1000 == 0 { retries("busy") } else { 0 };
+        }
+        busy
+    });
+    assert_eq!((busy, retries("dead")), (20, 0));
+    assert!(kept(stats) < 8 << 20, "{}", kept(stats));
+}
+
+#[test]
+fn memory() {
+    a_first_try_success_allocates_nothing();
+    the_future_adds_little_to_the_inner_one();
+    a_request_that_is_backing_off_holds_about_a_kibibyte();
+    a_million_failing_hosts_take_bounded_memory_and_push_out_no_busy_one();
+}
