@@ -79,6 +79,10 @@ fn run(args: Args) -> Result<(), BoxError> {
         if scenario.name == "outage" {
             let cell = |score: &Score| format!("{:.2} s", score.time_to_fail);
             row("  time to fail", scores.iter().map(cell));
+            row(
+                "  failed retries",
+                scores.iter().map(|s| format!("{:.0}", s.wasted)),
+            );
         }
     }
 

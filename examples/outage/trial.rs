@@ -46,6 +46,8 @@ pub struct Score {
     pub load: f64,
     /// Seconds that a failed request took.
     pub time_to_fail: f64,
+    /// Retries that failed, in the whole run.
+    pub wasted: f64,
     /// The 99.9th percentile of seconds that a request took.
     pub tail: f64,
 }
@@ -149,6 +151,11 @@ pub fn score(scenario: &Scenario, contender: &Contender, clients: usize) -> Scor
         mean.failed += 100.0 * share(failures.len(), times.len()) / seeds;
         mean.load += share(attempts, requests.len()) / seeds;
         mean.time_to_fail += failures.iter().sum::<f64>() * share(1, failures.len()) / seeds;
+        let wasted = trial
+            .attempts
+            .iter()
+            .filter(|a| a.is_repeat && !a.succeeded);
+        mean.wasted += wasted.count() as f64 / seeds;
         mean.tail += times.get(times.len() * 999 / 1000).unwrap_or(&0.0) / seeds;
     }
     mean
