@@ -10,8 +10,19 @@ use super::{Client, Protocol};
 use crate::engine::{BoxError, Cloned, Exchange, ResponseFuture, Start};
 
 /// A service with retries, made by a [`RetryLayer`](crate::RetryLayer).
+///
+/// # If rustc says that it is not a `Service`
+///
+/// - The request's body cannot be rebuilt. Make the inner service take [`Body`](crate::Body), and
+///   send `request.map(Body::wrap)`.
+/// - The types are axum's, reqwest's or tonic's, and the feature of that name is off.
+/// - The request is not HTTP. Use [`RetryLayer::plain`](crate::RetryLayer::plain).
+///
+/// Write the call as `Service::call(&mut client, request)`, and rustc says which.
+// For a method call rustc shows no `on_unimplemented` note, but it does quote the first line.
+#[rustfmt::skip]
 #[derive(Clone)]
-pub struct Retry<S, P = Client> {
+pub struct Retry<S, P = Client> { // Not a Service? Try `Body::wrap` or a feature; see its docs.
     inner: S,
     protocol: P,
     table: Cache<Arc<ArcSwap<Table>>, Arc<Table>>,
@@ -24,11 +35,6 @@ impl<S, P> Retry<S, P> {
             protocol,
             table: Cache::new(live),
         }
-    }
-
-    /// The service inside.
-    pub fn get_ref(&self) -> &S {
-        &self.inner
     }
 }
 

@@ -1,0 +1,69 @@
+"""New projects outside the checkout: the README's program, and the compiler's word on wrong uses."""
+
+import os
+import re
+import subprocess
+import tarfile
+
+from rig import ROOT, TARGET, Case
+
+README = (ROOT / "README.md").read_text()
+WRAP = """
+use tower::{{Layer, Service, ServiceExt}};
+use tower_reprise::{{Policy, RetryLayer}};
+fn inner<Req, Res>() -> impl Service<Req, Response = Res, Error = std::io::Error> + Clone {{
+    tower::service_fn(|_| std::future::pending())
+}}
+type Reply = http::Response<String>;
+fn main() {{ let layer = RetryLayer::new(Policy::default()); {} }}
+"""
+
+
+def block(language):
+    return re.search(f"```{language}[^\n]*\n(.*?)```", README, re.S)[1]
+
+
+class Newcomer(Case):
+    def cargo(self, source, program, *arguments, more=""):
+        """Runs cargo in a project with the README's dependencies, and this crate from `source`."""
+        dependencies = re.sub("(?m)^tower-reprise = .*$", f"tower-reprise = {{ {source} }}", block("toml"))
+        self.file("app/Cargo.toml", f'[package]\nname = "app"\nedition = "2024"\n{dependencies}{more}')
+        self.file("app/src/main.rs", program)
+        env = {**os.environ, "CARGO_TARGET_DIR": str(TARGET / "newcomer")}
+        return subprocess.run(["cargo", *arguments], cwd=self.folder / "app", env=env, capture_output=True, text=True)
+
+    def assert_retries(self, source):
+        url, seen = self.origin(503, 200)
+        done = self.cargo(source, block("rust").replace("http://localhost:8080", url), "run")
+        self.assertIn("success after 2 attempts", done.stdout, done.stderr)
+        self.assertEqual(len(seen), 2)
+
+    def test_the_readme_works_against_the_package(self):
+        command = ["cargo", "package", "--quiet", "--no-verify", "--allow-dirty", "--target-dir", self.folder]
+        subprocess.run(command, cwd=ROOT, check=True)
+        [archive] = (self.folder / "package").glob("*.crate")
+        with tarfile.open(archive) as package:
+            package.extractall(self.folder)
+        self.assert_retries(f'path = "{self.folder / archive.stem}"')
+
+    def test_the_readme_works_against_a_git_url(self):
+        self.assert_retries(f'git = "{ROOT.as_uri()}"')
+
+    def test_the_compiler_names_the_fix(self):
+        service = "let mut client = layer.layer(inner::<http::Request<{0}>, Reply>()); let request: http::Request<{0}> = todo!(); "
+        stream = service.format("http_body_util::StreamBody<()>")
+        not_clone = "tower::ServiceBuilder::new().layer(layer).service(tower::util::BoxService::new(inner::<(), ()>()));"
+        for wrong, fix in [
+            (stream + "Service::call(&mut client, request);", "request.map(tower_reprise::Body::wrap)"),
+            (stream + "client.call(request);", "Try `Body::wrap` or a feature"),
+            (stream + "client.oneshot(request);", "Try `Body::wrap` or a feature"),
+            (not_clone, "BufferLayer"),
+            ("use tower_reprise::RequestBuilderExt;", "gated behind the `reqwest` feature"),
+            ("use tower_reprise::Config;", "gated behind the `config` feature"),
+            (service.format("axum_core::body::Body") + "Service::call(&mut client, request);", "turn on the tower-reprise feature"),
+            ("Service::call(&mut layer.layer(inner::<u8, u8>()), 1);", "RetryLayer::plain"),
+        ]:
+            with self.subTest(wrong):
+                done = self.cargo(f'path = "{ROOT}"', WRAP.format(wrong), "check", more='axum-core = "0.5"\n')
+                self.assertNotEqual(done.returncode, 0)
+                self.assertIn(fix, done.stderr)

@@ -1,0 +1,127 @@
+"""The proxy example: chained, reloaded, scraped, and in front of nginx."""
+
+import collections
+import concurrent.futures
+import signal
+import socket
+import time
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from rig import QUICK, Case, send, sha256
+
+NGINX = """
+daemon off;
+pid {folder}/nginx.pid;
+error_log {folder}/error.log;
+events {{}}
+http {{
+    log_format ledger "$request_method $uri";
+    access_log {folder}/access.log ledger;
+    client_body_temp_path {folder}/body;
+    proxy_temp_path {folder}/proxy;
+    fastcgi_temp_path {folder}/fastcgi;
+    uwsgi_temp_path {folder}/uwsgi;
+    scgi_temp_path {folder}/scgi;
+    server {{ listen {address}; return 200 "ok"; }}
+}}
+"""
+
+
+class Proxy(Case):
+    def quick(self, upstream, *arguments, config=""):
+        return self.proxy(upstream, "--config", self.file("proxy.toml", QUICK + config), *arguments)
+
+    def closed_port(self):
+        """An address that stays ours, and refuses connections until a server binds it too."""
+        holder = self.enterContext(socket.socket())
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        return "%s:%d" % holder.getsockname()
+
+    def test_a_request_goes_through_as_it_came_less_its_hop_headers(self):
+        url, seen = self.origin(503, 200)
+        headers = {"x-own": "1", "x-hop": "1", "connection": "x-hop"}
+        response = send(self.quick(url + "/base/").listening, "GET", "/a%20b?c=d", iter([b"one", b"two"]), headers)
+        self.assertEqual((response.status, response.text), (200, "status 200"))
+        expected = ("/base/a%20b?c=d", "1", None, url.removeprefix("http://"), sha256(b"onetwo"))
+        self.assertEqual([(r[1], r[2]["x-own"], r[2]["x-hop"], r[2]["host"], r[3]) for r in seen], [expected] * 2)
+
+    def test_a_callers_key_counts_only_on_a_route_that_trusts_it(self):
+        url, seen = self.origin(502)
+        proxy = self.quick(url, config='[[route]]\npath = "/trusted"\ntrust_keys = true\n')
+        for path in ["/pay", "/trusted"]:
+            self.assertEqual(send(proxy.listening, "POST", path, b"x", {"Idempotency-Key": '"k"'}).status, 502)
+        self.assertEqual(collections.Counter(r[1] for r in seen), {"/pay": 1, "/trusted": 5})
+
+    def test_three_tiers_of_five_attempts_reach_the_origin_five_times(self):
+        url, seen = self.origin(503)
+        for _ in range(3):
+            url = "http://" + self.quick(url).listening
+        response = send(url.removeprefix("http://"), "GET", "/")
+        self.assertEqual((response.status, response.getheader("x-should-retry"), len(seen)), (503, "false", 5))
+
+    def test_with_no_response_to_pass_on_it_answers_502_or_504(self):
+        response = send(self.quick("http://" + self.closed_port()).listening, "GET", "/")
+        self.assertEqual((response.status, response.getheader("x-should-retry")), (502, "false"))
+        silent = self.enterContext(socket.create_server(("127.0.0.1", 0)))
+        proxy = self.quick("http://%s:%d" % silent.getsockname(), config='total_timeout = "100ms"\n')
+        self.assertEqual(send(proxy.listening, "GET", "/").status, 504)
+
+    def test_sighup_swaps_the_routes_and_a_bad_file_leaves_them(self):
+        url, seen = self.origin(503)
+        proxy = self.quick(url)
+        for setting, message in [("max_attempts = 2", "reloaded"), ("max_attempts = 'x'", 'max_attempts = "x"')]:
+            self.file("proxy.toml", QUICK + setting)
+            proxy.send_signal(signal.SIGHUP)
+            self.assertIn(message, proxy.stderr.readline())
+            seen.clear()
+            send(proxy.listening, "GET", "/")
+            self.assertEqual(len(seen), 2)
+
+    def test_prometheus_reads_the_metrics(self):
+        name = 'a "quoted\\ name'
+        route = f"[[route]]\nname = '{name}'\npath = '/{{*rest}}'\n"
+        proxy = self.quick(self.origin(503, 200)[0], "--metrics", "127.0.0.1:0", config=route)
+        send(proxy.listening, "GET", "/private?private")
+        text = send(proxy.metrics, "GET", "/metrics").text
+        samples = [sample for family in text_string_to_metric_families(text) for sample in family.samples]
+        values = {(s.name.removeprefix("tower_reprise_"), *s.labels.values()): s.value for s in samples}
+        self.assertEqual(values["attempts_total", name], 2)
+        self.assertEqual(values["retries_total", name, "503"], 1)
+        self.assertEqual(values["stops_total", name, "succeeded"], 1)
+        self.assertEqual(values["wait_seconds_count", name], 1)
+        self.assertNotIn("private", text)
+
+    def test_an_nginx_restart_of_two_seconds_loses_no_get_and_repeats_no_post(self):
+        address = self.closed_port()
+        config = self.file("nginx.conf", NGINX.format(folder=self.folder, address=address))
+
+        def start_nginx():
+            return self.start("nginx", "-e", self.folder / "error.log", "-c", config)
+
+        def restart(nginx):
+            time.sleep(2)
+            nginx.terminate()
+            nginx.wait()
+            time.sleep(2)
+            return start_nginx()
+
+        nginx, proxy = start_nginx(), self.proxy("http://" + address)
+        self.assertEqual(send(proxy.listening, "GET", "/ready").status, 200)
+        with concurrent.futures.ThreadPoolExecutor(900) as pool:
+            restarted, start, sent = pool.submit(restart, nginx), time.monotonic(), {}
+            for index in range(1400):
+                time.sleep(max(0, start + index / 200 - time.monotonic()))
+                method, body = ("POST", b"pay") if index % 4 == 0 else ("GET", None)
+                sent[f"{method} /{index}"] = pool.submit(send, proxy.listening, method, f"/{index}", body)
+        restarted.result().send_signal(signal.SIGQUIT)
+        restarted.result().wait()
+
+        arrivals = collections.Counter((self.folder / "access.log").read_text().splitlines())
+        failed = [line for line, future in sent.items() if future.result().status != 200]
+        self.assertEqual([line for line in failed if line.startswith("GET")], [])
+        self.assertEqual([line for line in sent if line.startswith("POST") and arrivals[line] > 1], [])
+        # A POST that met the closing connection may have been applied, and must fail. The rest wait.
+        print(f"{len(failed)} of 350 POSTs failed ... ", end="", flush=True)
+        self.assertLess(len(failed), 20)
