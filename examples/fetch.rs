@@ -62,8 +62,7 @@ fn request(args: Args) -> Result<Request<Body>, String> {
     }
     if args.stdin {
         let chunks = ReaderStream::with_capacity(tokio::io::stdin(), 64 * 1024);
-        // Each read is copied to its own size, or a short one would pin a whole buffer.
-        let frames = chunks.map_ok(|chunk| Frame::data(bytes::Bytes::copy_from_slice(&chunk)));
+        let frames = chunks.map_ok(Frame::data);
         *request.body_mut() = Body::wrap(StreamBody::new(frames));
         // Without this, hyper leaves out a GET's body of unknown length.
         if !request.headers().contains_key(CONTENT_LENGTH) {

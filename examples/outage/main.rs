@@ -10,6 +10,7 @@ mod scenario;
 mod setup;
 mod trial;
 
+use std::io::{self, Write};
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -47,17 +48,18 @@ fn race(scenario: &Scenario, contenders: &[Contender], clients: usize) -> Vec<Sc
     })
 }
 
-fn row(label: &str, cells: impl Iterator<Item = String>) {
+fn row(label: &str, cells: impl Iterator<Item = String>) -> io::Result<()> {
     let cells: String = cells.map(|cell| format!(" {cell:>17} |")).collect();
-    println!("| {label:<18} |{cells}");
+    writeln!(io::stdout(), "| {label:<18} |{cells}")
 }
 
-fn header(label: &str, contenders: &[Contender]) {
-    row(label, contenders.iter().map(|c| c.name().into()));
+fn header(label: &str, contenders: &[Contender]) -> io::Result<()> {
+    writeln!(io::stdout())?;
+    row(label, contenders.iter().map(|c| c.name().into()))?;
     row(
         &"-".repeat(18),
         contenders.iter().map(|_| format!("{:->17}", ":")),
-    );
+    )
 }
 
 fn failed_and_load(score: &Score) -> String {
@@ -72,17 +74,17 @@ fn run(args: Args) -> Result<(), BoxError> {
         Contender::Backon,
         ours,
     ];
-    header("failed, load", &contenders);
+    header("failed, load", &contenders)?;
     for scenario in Scenario::all() {
         let scores = race(&scenario, &contenders, args.clients.get());
-        row(scenario.name, scores.iter().map(failed_and_load));
+        row(scenario.name, scores.iter().map(failed_and_load))?;
         if scenario.name == "outage" {
             let cell = |score: &Score| format!("{:.2} s", score.time_to_fail);
-            row("  time to fail", scores.iter().map(cell));
+            row("  time to fail", scores.iter().map(cell))?;
             row(
                 "  failed retries",
                 scores.iter().map(|s| format!("{:.0}", s.wasted)),
-            );
+            )?;
         }
     }
 
@@ -93,23 +95,21 @@ fn run(args: Args) -> Result<(), BoxError> {
         Contender::Reprise(hedged.into()),
     ];
     let slow_tail = Scenario::new("hedge at p95", Fault::SlowTail, 200.0, 60.0);
-    println!();
-    header("p99.9, load", &hedgers);
+    header("p99.9, load", &hedgers)?;
     let cell = |score: Score| format!("{:.0} ms, {:.3}", score.tail * 1e3, score.load);
     row(
         slow_tail.name,
         race(&slow_tail, &hedgers, 1).into_iter().map(cell),
-    );
+    )?;
 
     let cooled = Policy::builder().cooldown(true).build()?;
     let cooled = [Contender::Limited(cooled.into(), 50)];
     let batch = Scenario::new("batch, 50 at once", Fault::Batch, 100.0, 30.0);
-    println!();
-    header("with a cooldown", &cooled);
+    header("with a cooldown", &cooled)?;
     row(
         batch.name,
         race(&batch, &cooled, 1).iter().map(failed_and_load),
-    );
+    )?;
 
     if let Some(file) = &args.svg {
         plot::draw(file, &contenders).map_err(|error| format!("{}: {error}", file.display()))?;

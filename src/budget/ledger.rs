@@ -101,8 +101,8 @@ impl Ledger {
     }
 
     /// Notes that `destination` asked to be left alone `until` then.
-    pub fn cool(&self, destination: Destination, budget: Budget, until: Instant, now: Instant) {
-        self.visit(destination, Some(budget), now, |bucket, _| {
+    pub fn cool(&self, destination: Destination, until: Instant, now: Instant) {
+        self.visit(destination, Some(Budget::default()), now, |bucket, _| {
             bucket.cool_until = bucket.cool_until.max(Some(until));
         });
     }
@@ -141,7 +141,6 @@ impl Ledger {
         };
         let result = entry.map(|mut entry| {
             let bucket = entry.get_mut();
-            bucket.budget = settings.unwrap_or(bucket.budget);
             bucket.uses = bucket.uses.saturating_add(1);
             bucket.serve(now, &mut visit.wake);
             let result = act(bucket, &mut visit);

@@ -6,6 +6,6 @@ mod ledger;
 mod settings;
 
 pub use bucket::{Take, Ticket};
-pub use destination::Destination;
+pub use destination::{Destination, Variant};
 pub use ledger::Ledger;
 pub use settings::Budget;

@@ -1,6 +1,7 @@
 use std::time::Duration;
 
-/// The token bucket that keeps retries from feeding an outage. Each destination has its own.
+/// The token bucket that keeps retries from feeding an outage. Each destination has its own,
+/// shared by the routes that have the same settings.
 ///
 /// A retry takes a token, and gets it back if the destination answers it properly. So retries that
 /// work are free, and failed ones never exceed

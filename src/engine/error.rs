@@ -46,7 +46,7 @@ impl Error {
     }
 
     /// Whether the request ran out of time: its last attempt timed out, or the deadline passed
-    /// while the next one was being prepared.
+    /// after a failed response had been let go for a retry that never started.
     pub fn is_timeout(&self) -> bool {
         let report = self.report();
         let cut_short = matches!(

@@ -181,6 +181,14 @@ pub trait Exchange {
     /// Reads what it can of a failed response, and never waits.
     fn drain(&mut self, _held: &mut Self::Held, _cx: &mut Context<'_>) {}
 
+    /// Notes that attempt `number` has failed. Its upload may still be running.
+    fn failed(&self, _number: u32) {}
+
+    /// Where the request goes now, if that is what its bucket is chosen by.
+    fn authority(&self) -> Option<&str> {
+        None
+    }
+
     /// Secures attempt `number`. Unless it is a hedge, earlier attempts lose their share.
     fn claim(&mut self, number: u32, role: Role) -> Result<Self::Claim, Halt>;
 

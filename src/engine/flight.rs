@@ -2,8 +2,9 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::time::Instant;
 
+use super::nesting::{Inside, Watch};
 use super::observe::{Scope, within};
-use super::{BoxError, ErrorKind, Glance, Judgement, Reply, Route, nesting};
+use super::{BoxError, ErrorKind, Glance, Judgement, Reply, Route};
 use crate::clock::{SleepKind, Timer};
 use crate::schedule::{StopReason, Verdict};
 
@@ -13,8 +14,7 @@ pub struct Flight<F, H> {
     pub started: Instant,
     /// Whether it took a token that a healthy answer gives back.
     pub refundable: bool,
-    /// Whether a layer further in has given up during it.
-    pub nested: bool,
+    pub inside: Inside,
     pub scope: Option<Box<dyn Scope>>,
     pub timer: Timer,
     pub stage: Stage<F, H>,
@@ -41,7 +41,7 @@ impl<F, H> Flight<F, H> {
             number,
             started,
             refundable: false,
-            nested: false,
+            inside: Inside::default(),
             scope: None,
             timer: Timer::default(),
             stage,
@@ -74,7 +74,11 @@ impl<F, H> Flight<F, H> {
         Poll::Ready(Landing {
             reply: Reply::Nothing,
             judgement: Judgement::error(Verdict::Transient, ErrorKind::Timeout),
-            veto: (total == Some(true)).then_some(StopReason::TotalTimeout),
+            veto: match total {
+                Some(true) => Some(StopReason::TotalTimeout),
+                // Another attempt would have the inner layer start its retries over.
+                _ => self.inside.retried.then_some(StopReason::InnerLayer),
+            },
         })
     }
 
@@ -103,9 +107,9 @@ impl<F, H> Flight<F, H> {
                     });
                 }
             };
-            let watch = nesting::Watch::start();
+            let watch = Watch::start();
             let polled = within(self.scope.as_deref(), || future.map(|f| f.poll(cx)));
-            self.nested |= watch.saw_one_give_up();
+            watch.stop(&mut self.inside);
             let Some(Poll::Ready(result)) = polled.flatten() else {
                 return Poll::Pending;
             };

@@ -7,9 +7,10 @@ use std::time::Instant;
 use pin_project_lite::pin_project;
 
 use super::flight::Stage;
+use super::nesting::{Inside, Watch};
 use super::run::Run;
 use super::{Answer, BoxError, Exchange, Glance, Report, Route};
-use super::{Judgement, Reply, Transport, nesting};
+use super::{Judgement, Reply, Transport};
 use crate::budget::Destination;
 use crate::clock::{Sleep, SleepKind};
 
@@ -29,7 +30,7 @@ pin_project! {
         transport: Option<T>,
         call: Call<X>,
         started: Option<Instant>,
-        nested: bool,
+        inside: Inside,
         state: State<F, X>,
     }
 }
@@ -56,7 +57,7 @@ impl<T, F, X: Exchange> ResponseFuture<T, F, X> {
             first: Some(first),
             call,
             started,
-            nested: false,
+            inside: Inside::default(),
             state: State::First(None),
         }
     }
@@ -68,7 +69,7 @@ impl<T, F, X: Exchange> ResponseFuture<T, F, X> {
             first: None,
             call,
             started: None,
-            nested: false,
+            inside: Inside::default(),
             state: State::Run(run),
         }
     }
@@ -98,15 +99,15 @@ where
         if let (State::First(alarm), Some(first)) =
             (&mut *this.state, this.first.as_mut().as_pin_mut())
         {
-            let watch = nesting::Watch::start();
+            let watch = Watch::start();
             let polled = first.poll(cx);
-            *this.nested |= watch.saw_one_give_up();
+            watch.stop(this.inside);
             match polled {
                 Poll::Pending if !call.route.has_alarm => return Poll::Pending,
                 Poll::Pending => {
                     ready!(call.poll_alarm(alarm, *this.started, cx));
                     *this.state =
-                        State::Run(Run::adopt(call, Stage::First, *this.started, *this.nested));
+                        State::Run(Run::adopt(call, Stage::First, *this.started, *this.inside));
                 }
                 Poll::Ready(result) => {
                     this.first.set(None);
@@ -146,7 +147,7 @@ where
             }
             reply => Stage::Examining(reply, judgement),
         };
-        *this.state = State::Run(Run::adopt(call, stage, *this.started, *this.nested));
+        *this.state = State::Run(Run::adopt(call, stage, *this.started, *this.inside));
         self.poll_run(report, cx)
     }
 
@@ -216,8 +217,9 @@ impl<X: Exchange> Call<X> {
     #[inline(always)]
     fn succeed(&self, answer: Answer, started: Option<Instant>, out: Option<&mut Option<Report>>) {
         let route = &*self.route;
-        if route.shared.ledger.may_track(self.destination) {
-            (route.shared.ledger).credit(self.destination, false, route.now());
+        let (ledger, bucket) = (&route.shared.ledger, route.bucket(self.destination));
+        if ledger.may_track(bucket) {
+            ledger.credit(bucket, false, route.now());
         }
         if out.is_some() || route.watches_first_tries() {
             route.report_first_try(answer, started, out);

@@ -9,8 +9,8 @@ use super::run::Run;
 use super::{
     Answer, Attempt, BoxError, Call, EventKind, Exchange, Halt, HookFuture, Reply, Resend, Role,
 };
-use super::{Target, Transport};
-use crate::budget::{Take, Ticket};
+use super::{Target, Transport, nesting};
+use crate::budget::{Destination, Take, Ticket};
 use crate::clock::{SleepKind, after};
 use crate::schedule::StopReason;
 
@@ -132,7 +132,7 @@ impl<F, X: Exchange> Run<F, X> {
     /// The wait that the destination's cooldown calls for, or why it cannot be waited out.
     fn cooldown_left(&self, now: Instant) -> Option<Result<Duration, StopReason>> {
         let route = Some(&*self.route).filter(|route| route.timing.cooldown)?;
-        let left = route.shared.ledger.cooling(self.destination, now)? - now;
+        let left = route.shared.ledger.cooling(self.host(), now)? - now;
         let (elapsed, draw) = (self.elapsed(now), route.shared.random.draw());
         Some((route.timing.schedule).hinted(left, elapsed, self.limit, draw))
     }
@@ -147,15 +147,19 @@ impl<F, X: Exchange> Run<F, X> {
     fn take_hedge_token(&mut self) -> Result<(), StopReason> {
         let now = self.route.now();
         self.admit(now)?;
+        if self.flights.iter().any(|flight| flight.inside.retried) {
+            return Err(StopReason::InnerLayer);
+        }
         if self.cooldown_left(now).is_some() {
             return Err(StopReason::HintTooLong);
         }
         if let Some(budget) = self.route.timing.budget {
-            if !(self.route.shared.ledger).take_spare(self.destination, budget, now) {
+            if !(self.route.shared.ledger).take_spare(self.bucket(), budget, now) {
                 return Err(StopReason::BudgetEmpty);
             }
             self.hold = Hold::Token;
         }
+        nesting::note_retry();
         Ok(())
     }
 
@@ -181,7 +185,7 @@ impl<F, X: Exchange> Run<F, X> {
         };
         self.admit(now).map_err(|_| StopReason::BudgetEmpty)?;
         let (ledger, invited) = (&self.route.shared.ledger, self.is_invited());
-        let take = ledger.take(self.destination, budget, place, invited, cx.waker(), now);
+        let take = ledger.take(self.bucket(), budget, place, invited, cx.waker(), now);
         if let Take::Wait(ticket, patience) = take {
             self.hold = Hold::Place(ticket);
             if place.is_none() {
@@ -252,6 +256,10 @@ impl<F, X: Exchange> Run<F, X> {
                 staged.hook = None;
                 let edit = edit.map_err(|error| Halt::by(StopReason::HookFailed, error))?;
                 exchange.apply(&self.route.rules, edit);
+                if self.route.timing.cooldown {
+                    let moved_to = exchange.authority().map(Destination::authority);
+                    self.hints.get_or_insert_default().moved_to = moved_to;
+                }
             }
             let ready = transport.poll_ready(cx);
             ready.map_err(|error| Halt::by(StopReason::NotReady, error.into()))
@@ -328,7 +336,7 @@ impl<F, X: Exchange> Run<F, X> {
 
     /// Gives up the next attempt, and returns what it held to the budget.
     pub(super) fn let_go(&mut self, target: Target<'_>) {
-        let (ledger, destination) = (&self.route.shared.ledger, self.destination);
+        let (ledger, destination) = (&self.route.shared.ledger, self.bucket());
         match std::mem::replace(&mut self.hold, Hold::Nothing) {
             Hold::Nothing => {}
             Hold::Place(ticket) => ledger.leave(destination, ticket, self.route.now()),

@@ -4,9 +4,10 @@ use std::time::{Duration, Instant};
 use super::latency::Latency;
 use super::observe::Interest;
 use super::{Answer, Event, EventKind, Observer, Report, Target};
-use crate::budget::{Budget, Destination, Ledger};
+use crate::budget::{Budget, Destination, Ledger, Variant};
 use crate::clock::{Clock, Random, TokioClock, after};
 use crate::schedule::Schedule;
+use crate::sync::{Mutex, lock};
 
 /// When to start a further attempt beside one that is slow.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -75,6 +76,9 @@ pub struct Route<R> {
     pub shared: Shared,
     observers: Arc<[Arc<dyn Observer>]>,
     latency: Option<Arc<Latency>>,
+    /// The trackers of the percentiles that requests have brought in their own policies.
+    borrowed: Mutex<Vec<(f64, Arc<Latency>)>>,
+    variant: Variant,
     interest: Interest,
     /// Whether something may interrupt a first attempt.
     pub(super) has_alarm: bool,
@@ -104,6 +108,8 @@ impl<R> Route<R> {
             .max();
         Self {
             latency,
+            borrowed: Mutex::default(),
+            variant: Variant::of(timing.budget.unwrap_or_default()),
             interest: interest.unwrap_or(Interest::WhenTracing),
             has_alarm,
             is_timed: has_alarm || timing.cooldown || schedule.deadline.is_some(),
@@ -124,8 +130,22 @@ impl<R> Route<R> {
         let mut route = Self::new(name, self.destination, timing, rules, shared, observers);
         if same_hedge {
             route.latency.clone_from(&self.latency);
+        } else if let (Some(Hedge::Percentile(percentile)), Some(latency)) =
+            (route.timing.hedge, &mut route.latency)
+        {
+            let mut borrowed = lock(&self.borrowed);
+            match borrowed.iter().find(|(known, _)| *known == percentile) {
+                Some((_, known)) => *latency = known.clone(),
+                None => borrowed.push((percentile, latency.clone())),
+            }
         }
         route
+    }
+
+    /// The bucket of `destination` under this route's budget.
+    #[inline]
+    pub(super) fn bucket(&self, destination: Destination) -> Destination {
+        destination.under(self.variant)
     }
 
     #[inline]

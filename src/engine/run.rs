@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use super::flight::{Flight, Landing, Stage};
 use super::launch::{Hold, Next};
+use super::nesting::Inside;
 use super::{Answer, Attempt, BoxError, Call, Error, ErrorKind, EventKind, Exchange, Glance, Halt};
 use super::{Judgement, Reply, Report, Role, Route, Target, Transport, causes, nesting};
 use crate::budget::Destination;
@@ -43,6 +44,8 @@ pub(super) struct Hints {
     last: Option<Duration>,
     /// The wait before the first attempt.
     pub cooldown: Duration,
+    /// Where the hook has sent the request. Its budget stays where it began.
+    pub moved_to: Option<Destination>,
 }
 
 pub(super) struct Best<H> {
@@ -79,12 +82,12 @@ impl<F, X: Exchange> Run<F, X> {
         call: &Call<X>,
         stage: Stage<F, X::Held>,
         started: Option<Instant>,
-        nested: bool,
+        inside: Inside,
     ) -> Box<Self> {
         let mut run = Self::new(call, started);
         run.history = vec![Attempt::begun(1, Role::First)];
         run.flights = vec![Flight {
-            nested,
+            inside,
             ..Flight::new(1, run.started, stage)
         }];
         run.plan_hedge(&call.exchange, run.started);
@@ -161,12 +164,13 @@ impl<F, X: Exchange> Run<F, X> {
         let flight = self.flights.remove(index);
         if judgement.healthy {
             let ledger = &self.route.shared.ledger;
-            if flight.refundable || ledger.may_track(self.destination) {
-                ledger.credit(self.destination, flight.refundable, now);
+            if flight.refundable || ledger.may_track(self.bucket()) {
+                ledger.credit(self.bucket(), flight.refundable, now);
             }
         }
         if judgement.verdict != Verdict::Success {
-            if flight.nested || inner_report::<X>(&reply).is_some_and(Report::is_final) {
+            exchange.failed(flight.number);
+            if flight.inside.gave_up || inner_report::<X>(&reply).is_some_and(Report::is_final) {
                 veto = Some(StopReason::InnerLayer);
             } else if exchange.obstacle() == Some(StopReason::BodyFailed) {
                 veto = Some(StopReason::BodyFailed);
@@ -208,8 +212,7 @@ impl<F, X: Exchange> Run<F, X> {
         // No request could sit out a hint beyond the deadline, and it would mask shorter ones.
         let limit = route.timing.schedule.limit(route.timing.schedule.deadline);
         if route.timing.cooldown && limit.is_none_or(|limit| advice.wait < limit.at) {
-            let budget = route.timing.budget.unwrap_or_default();
-            (route.shared.ledger).cool(self.destination, budget, until, now);
+            (route.shared.ledger).cool(self.host(), until, now);
         }
     }
 
@@ -261,15 +264,26 @@ impl<F, X: Exchange> Run<F, X> {
         };
         exchange.obstacle().map_or(Ok(()), Err)?;
         if let Some(budget) = route.timing.budget
-            && (route.shared.ledger).turns_away(self.destination, budget, self.is_invited(), now)
+            && (route.shared.ledger).turns_away(self.bucket(), budget, self.is_invited(), now)
         {
             return Err(StopReason::BudgetEmpty);
         }
         if let Some(attempt) = self.history.get(best.number as usize - 1) {
             route.emit(exchange.target(), EventKind::Retrying { attempt, delay });
         }
+        nesting::note_retry();
         self.wait(delay, now);
         Ok(())
+    }
+
+    /// Whose cooldown the request sets and obeys.
+    pub(super) fn host(&self) -> Destination {
+        (self.hints.as_ref().and_then(|hints| hints.moved_to)).unwrap_or(self.destination)
+    }
+
+    /// The bucket that it draws on.
+    pub(super) fn bucket(&self) -> Destination {
+        self.route.bucket(self.destination)
     }
 
     pub(super) fn not_before(&self) -> Option<Instant> {
@@ -304,7 +318,7 @@ impl<F, X: Exchange> Run<F, X> {
         let route = &*self.route;
         route.emit(exchange.target(), EventKind::Finished(&report));
         if halt.reason != StopReason::Succeeded && report.is_final() {
-            nesting::give_up();
+            nesting::note_giving_up();
         }
         // A first-try success needs no report attached, and an inner layer's says it all.
         let passes_on = report.attempts() == 1

@@ -216,6 +216,14 @@ impl<W: Wire> Exchange for HttpExchange<W> {
         }
     }
 
+    fn failed(&self, number: u32) {
+        self.body.demote(number);
+    }
+
+    fn authority(&self) -> Option<&str> {
+        self.head.authority().filter(|_| !W::SERVES)
+    }
+
     fn claim(&mut self, number: u32, role: Role) -> Result<W::Outgoing, Halt> {
         self.body.again(number, role)
     }

@@ -82,6 +82,11 @@ impl Head {
         self.0.iter_mut().for_each(|buffer| buffer.pairs.shrink());
     }
 
+    pub fn authority(&self) -> Option<&str> {
+        let authority = std::str::from_utf8(self.pairs().nth(1)?.name).ok();
+        authority.filter(|authority| !authority.is_empty())
+    }
+
     pub fn header(&self, name: &str) -> Option<&[u8]> {
         let mut headers = self.pairs().skip(2);
         Some(headers.find(|pair| pair.name == name.as_bytes())?.value)
@@ -107,8 +112,7 @@ impl Describe for Head {
     }
 
     fn host(&self) -> Option<&str> {
-        let authority = std::str::from_utf8(self.pairs().nth(1)?.name).ok()?;
-        Some(host_of(authority)).filter(|host| !host.is_empty())
+        self.authority().map(host_of)
     }
 }
 

@@ -146,6 +146,12 @@ impl<B> KeptBody<B> {
         recorded.recording.obstacle().filter(|why| !remade(why))
     }
 
+    pub fn demote(&self, number: u32) {
+        if let Self::Recorded(recorded) = self {
+            recorded.recording.demote(number);
+        }
+    }
+
     pub fn has_factory(&self) -> bool {
         matches!(self, Self::Recorded(recorded) if recorded.factory.is_some())
     }

@@ -16,6 +16,9 @@ use crate::schedule::Verdict;
 /// A layer holds the budget's tokens, and its clones and services share them. Make it once, not
 /// for each request.
 ///
+/// Layers do not multiply. An attempt is not retried if another of these layers gave up inside it,
+/// even in a call whose result a handler or a closure went on to ignore.
+///
 /// | Constructor | Wraps | Returns |
 /// |---|---|---|
 /// | [`new`](Self::new) | an HTTP or gRPC client | the last response, or an [`Error`](crate::Error) |

@@ -59,9 +59,10 @@ impl StopReason {
             ),
             Self::Unsafe => (
                 "unsafe",
-                "the request (a POST, say, or a conditional write) may have taken effect, so it \
-                 was not repeated; if repeating it is harmless, mark it `idempotent` in its policy \
-                 or its `Override`, or send an `Idempotency-Key`",
+                "the request (a POST, say) may have taken effect, so it was not repeated; if a \
+                 repeat is harmless, make its policy `idempotent`, or send an `Idempotency-Key` (a \
+                 server or gateway must also `trust_keys`); a conditional write needs \
+                 `Override::idempotent`",
             ),
             Self::AttemptsUsed => (
                 "attempts_used",

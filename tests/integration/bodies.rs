@@ -346,13 +346,28 @@ fn hedges_share_the_source_and_only_the_winner_goes_on() {
 }
 
 #[test]
-fn past_the_limit_the_body_belongs_to_the_attempt_that_was_ahead() {
-    let policy = exact().hedge(Hedge::After(secs(1))).replay_limit(100);
-    let mut run = ByHand::new(layer(policy), stream([data("a"), data("b"), data("c")]));
-    let ((mut first, _answer), (mut hedge, _other)) = (run.next(), run.next());
-    assert_eq!(steps(&mut hedge), ["a", "b"]);
-    assert_eq!(steps(&mut first), ["error"]);
-    assert_eq!(steps(&mut hedge), ["c", "end"]);
+fn past_the_limit_the_body_belongs_to_the_oldest_attempt_that_has_not_failed() {
+    for first_fails in [false, true] {
+        let policy = exact().hedge(Hedge::After(secs(1))).replay_limit(100);
+        let mut run = ByHand::new(layer(policy), stream([data("a"), data("b"), data("c")]));
+        let ((mut keeps, answer), (mut yields, _other)) = (run.next(), run.next());
+        if first_fails {
+            assert!(run.end(answer, 503).is_pending());
+            std::mem::swap(&mut keeps, &mut yields);
+        }
+        assert_eq!(steps(&mut yields), ["a", "error"]);
+        assert_eq!(steps(&mut keeps), ["a", "b", "c", "end"]);
+    }
+}
+
+#[test]
+fn a_small_frame_does_not_keep_its_buffer_alive() {
+    for (len, shared) in [(4095, false), (4096, true)] {
+        let buffer = Bytes::from(vec![b'a'; 8192]);
+        let mut run = ByHand::new(layer(exact()), stream([data(buffer.slice(..len))]));
+        assert_eq!(steps(&mut run.next().0), ["a".repeat(len)]);
+        assert_eq!(buffer.is_unique(), !shared);
+    }
 }
 
 #[test]
@@ -385,7 +400,7 @@ fn an_upload_outlives_its_response_and_not_a_cancellation() {
 
 #[test]
 fn frames_are_let_go_once_no_retry_can_follow() {
-    let frames = [noise(9, 0), noise(9, 1)].map(|noise| Bytes::from(format!("{noise:?}")));
+    let frames = ["a", "b"].map(|letter| Bytes::from(letter.repeat(5000)));
     let mut run = ByHand::new(layer(exact()), stream(frames.clone().map(data)));
     let (mut first, answer) = run.next();
     steps::<2>(&mut first);

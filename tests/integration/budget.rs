@@ -221,3 +221,109 @@ async fn a_cancelled_waiter_leaves_the_watch_to_the_next() {
     next.await.unwrap().0.unwrap();
     assert_eq!(script.times(), [0, 800].map(ms));
 }
+
+#[tokio::test(start_paused = true)]
+async fn other_settings_have_a_bucket_of_their_own() {
+    let layer = layer(greedy(still(2)));
+    for (budget, retries) in [
+        (still(50), 50),
+        (still(50), 0),
+        (still(50).per_answer(0.2), 50),
+    ] {
+        let mut bulk = get();
+        let policy = greedy(budget).build().unwrap();
+        bulk.extensions_mut()
+            .insert(tower_reprise::Override::new().policy(policy));
+        assert_eq!(
+            send(&layer, &script([503]), bulk).await.1.attempts() - 1,
+            retries
+        );
+    }
+    assert_eq!(spend(&layer, HOST).await, 2);
+}
+
+/// One failed retry at each of these hosts.
+async fn flood(layer: &RetryLayer, hosts: std::ops::Range<u32>) {
+    for host in hosts {
+        assert_eq!(spend(layer, &format!("http://{host}.test/")).await, 1);
+    }
+}
+
+fn once(budget: Budget) -> PolicyBuilder {
+    exact()
+        .base(Duration::ZERO)
+        .max_attempts(2)
+        .deadline(None)
+        .budget(budget)
+}
+
+async fn tokens_left(layer: &RetryLayer, uri: &str) -> u32 {
+    let mut left = 0;
+    while spend(layer, uri).await == 1 {
+        left += 1;
+    }
+    left
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_full_ledger_forgets_a_quarter_and_keeps_those_that_are_busy_dry_or_waited_for() {
+    let layer = layer(once(still(3).per_answer(0.0).max_waiters(0)));
+    let (busy, dry) = ("http://busy.test/", "http://dry.test/");
+    assert_eq!(
+        (spend(&layer, busy).await, tokens_left(&layer, dry).await),
+        (1, 3)
+    );
+    for _ in 0..3 {
+        send(&layer, &script([200]), request("GET", busy, ""))
+            .await
+            .0
+            .unwrap();
+    }
+    let patient = || {
+        let (mut request, policy) = (get(), once(still(1).patience(secs(9))).build().unwrap());
+        request
+            .extensions_mut()
+            .insert(tower_reprise::Override::new().policy(policy));
+        send(&layer, &script([503]), request)
+    };
+    patient().await.0.unwrap();
+    let waiter = tokio::spawn(patient());
+
+    flood(&layer, 0..8200).await;
+    assert_eq!(
+        (
+            tokens_left(&layer, busy).await,
+            tokens_left(&layer, dry).await
+        ),
+        (2, 0)
+    );
+    let mut forgotten = 0;
+    for host in 0..400 {
+        forgotten += tokens_left(&layer, &format!("http://{host}.test/")).await - 2;
+    }
+    assert!((60..140).contains(&forgotten), "{forgotten}");
+    assert_eq!(waiter.await.unwrap().1.attempts(), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_full_ledger_first_forgets_the_buckets_that_have_refilled() {
+    let layer = layer(once(still(2).per_second(0.1).max_waiters(0)));
+    flood(&layer, 0..3000).await;
+    // These have been used more than the later ones.
+    flood(&layer, 0..3000).await;
+    sleep(secs(20)).await;
+    flood(&layer, 3000..10_500).await;
+    for host in 3000..3100 {
+        assert_eq!(
+            tokens_left(&layer, &format!("http://{host}.test/")).await,
+            1
+        );
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_first_waiter_sleeps_just_until_the_next_token() {
+    let budget = Budget::default().tokens(2).per_second(0.25);
+    let (_, _, script) = play(exact().constant(secs(1)).budget(budget), [503], get()).await;
+    assert_eq!(script.times(), [0, 1, 2, 5].map(secs));
+}

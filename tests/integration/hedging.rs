@@ -133,21 +133,21 @@ async fn a_hedge_that_never_became_ready_holds_no_slot_through_the_backoff() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_percentile_is_learned_first_and_survives_an_override() {
-    let layer = layer(exact().hedge(Hedge::Percentile(90.0)));
-    for millis in [1000].into_iter().chain([10; 31]) {
-        assert_eq!(
-            send(&layer, &script([slow(200, millis)]), get())
-                .await
-                .1
-                .attempts(),
-            1
-        );
+async fn a_percentile_is_learned_first_on_a_route_or_in_an_override() {
+    let hedged = || exact().hedge(Hedge::Percentile(90.0));
+    for (route, overrides_all) in [(hedged(), false), (exact(), true)] {
+        let layer = layer(route);
+        let request = |overridden: bool| {
+            let (mut request, own) = (get(), Override::new().policy(hedged().build().unwrap()));
+            overridden.then(|| request.extensions_mut().insert(own));
+            request
+        };
+        for millis in [1000].into_iter().chain([10; 31]) {
+            let sent = send(&layer, &script([slow(200, millis)]), request(overrides_all));
+            assert_eq!(sent.await.1.attempts(), 1);
+        }
+        let script = script([Step::hang(), status(200)]);
+        send(&layer, &script, request(true)).await.0.unwrap();
+        assert_eq!(script.times(), [0, 11].map(ms));
     }
-    let (script, mut request) = (script([Step::hang(), status(200)]), get());
-    request
-        .extensions_mut()
-        .insert(Override::new().deadline(secs(5)));
-    send(&layer, &script, request).await.0.unwrap();
-    assert_eq!(script.times(), [0, 11].map(ms));
 }

@@ -186,3 +186,23 @@ async fn a_hint_that_no_request_could_wait_out_starts_no_cooldown() {
         Duration::ZERO
     );
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_cooldown_belongs_to_the_host_that_the_hook_moved_to() {
+    let standby = "http://standby.test/";
+    let layer = layer(exact().cooldown(true).max_attempts(2).before_retry(
+        move |mut head, _| async move {
+            head.uri = standby.parse()?;
+            Ok(head)
+        },
+    ));
+    let steps = [status(503), status(429).header("retry-after", "20")];
+    send(&layer, &script(steps), get()).await.0.unwrap();
+    for (uri, wait) in [("http://host.test/", 0), (standby, 20)] {
+        let (outcome, _) = send(&layer, &script([200]), request("GET", uri, "")).await;
+        assert_eq!(
+            tower_reprise::Reported::report(&outcome.unwrap()).total_wait(),
+            secs(wait)
+        );
+    }
+}

@@ -33,6 +33,7 @@ struct Settings {
     attempts: u32,
     deadline: Option<Duration>,
     tokens: u32,
+    budget: Budget,
     /// Whether only retries move tokens, so that they can be counted.
     countable: bool,
     builder: PolicyBuilder,
@@ -68,7 +69,9 @@ fn settings() -> impl Strategy<Value = Settings> {
         let budget = Budget::default()
             .tokens(tokens)
             .per_answer(0.0)
-            .per_second(per_second);
+            .per_second(per_second)
+            .patience(patience)
+            .max_waiters(waiters);
         let builder = (Policy::builder()
             .max_attempts(attempts)
             .base(ms(base * 10))
@@ -76,7 +79,7 @@ fn settings() -> impl Strategy<Value = Settings> {
         .deadline(deadline)
         .attempt_timeout(attempt_timeout)
         .total_timeout(total_timeout)
-        .budget(budget.patience(patience).max_waiters(waiters))
+        .budget(budget)
         .hedge(hedge.map(Hedge::After))
         .cooldown(cooldown)
         .buffer_responses(buffer)
@@ -86,6 +89,7 @@ fn settings() -> impl Strategy<Value = Settings> {
             attempts,
             deadline,
             tokens,
+            budget,
             countable,
             builder,
         }
@@ -338,20 +342,20 @@ fn drive(mut tasks: Vec<Task>, spawned: &Spawned, clock: &MockClock, seed: u64) 
     }
 }
 
-/// Attempts of one request that always fails, with no waiting, under another policy.
-fn probe(layer: &RetryLayer, policy: PolicyBuilder, body: Body) -> u32 {
+/// The retries of one more request, which always fails, under another policy.
+fn probe(layer: &RetryLayer, clock: &MockClock, policy: PolicyBuilder, body: Body) -> u32 {
     let mut request = put(body);
-    let policy = policy.base(Duration::ZERO).build().unwrap();
+    let policy = policy.base(ms(1)).build().unwrap();
     request
         .extensions_mut()
         .insert(Override::new().policy(policy));
-    let mut sent = Box::pin(send(layer, &Script::new(MockClock::new(), [503]), request));
-    let polls = std::iter::repeat_with(|| poll_once(sent.as_mut())).take(100);
-    let mut ended = polls.filter_map(|polled| match polled {
-        Poll::Ready((_, report)) => Some(report.attempts()),
-        Poll::Pending => None,
-    });
-    ended.next().expect("the probe had to wait")
+    let mut sent = Box::pin(send(layer, &Script::new(clock.clone(), [503]), request));
+    loop {
+        match poll_once(sent.as_mut()) {
+            Poll::Ready((_, report)) => return report.attempts() - 1,
+            Poll::Pending => _ = clock.advance_to_next().unwrap(),
+        }
+    }
 }
 
 proptest! {
@@ -378,12 +382,11 @@ proptest! {
 
         // All of the layer's memory is back.
         let largest = stream([data(noise(MEMORY + 16 * 1024 - 96, 0))]);
-        prop_assert_eq!(probe(&layer, exact().max_attempts(2).budget(None), largest), 2);
+        prop_assert_eq!(probe(&layer, &clock, exact().max_attempts(2).budget(None), largest), 1);
         // So is every token that no failed retry spent; a place left in line would swallow one.
         if settings.countable {
-            let budget = crate::budget::still(settings.tokens + 1);
-            let left = probe(&layer, exact().max_attempts(99).budget(budget), Body::empty()) - 1;
-            prop_assert_eq!(left + spent, settings.tokens + 1);
+            let greedy = exact().max_attempts(99).budget(settings.budget);
+            prop_assert_eq!(probe(&layer, &clock, greedy, Body::empty()) + spent, settings.tokens);
         }
     }
 

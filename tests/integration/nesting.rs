@@ -139,3 +139,29 @@ async fn the_marker_is_opt_in_for_used_up_attempts_and_never_beside_a_hint() {
         );
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_outer_timeout_or_hedge_does_not_start_the_inner_retries_over() {
+    let hedge = tower_reprise::Hedge::After(secs(1));
+    for (outer, inner, step, calls) in [
+        (exact().attempt_timeout(secs(2)), exact(), status(503), 4),
+        (exact().hedge(hedge), exact(), status(503), 5),
+        (
+            exact().attempt_timeout(ms(2500)),
+            exact().hedge(hedge),
+            Step::hang(),
+            3,
+        ),
+        // Here the inner layer has done nothing yet.
+        (exact().attempt_timeout(secs(2)), exact(), Step::hang(), 5),
+    ] {
+        let script = script([step]);
+        drop(
+            layer(outer)
+                .layer(layer(inner).layer(script.clone()))
+                .oneshot(get())
+                .await,
+        );
+        assert_eq!(script.seen().len(), calls);
+    }
+}

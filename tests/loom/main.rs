@@ -55,8 +55,7 @@ impl Host {
             now: Instant::now(),
         };
         // The census is made on first use by a lock of `std`, which loom cannot see into.
-        host.ledger
-            .cool(destination(), host.budget, host.now, host.now);
+        host.ledger.cool(destination(), host.now, host.now);
         for _ in 0..taken {
             assert_eq!(host.ask(None, Waker::noop()), Take::Granted);
         }
