@@ -83,3 +83,20 @@ pub use crate::layer::{
 pub use crate::schedule::{
     Decision, InvalidDue, Jitter, Outcome, SimulateError, Simulation, StopReason, Verdict, due_jobs,
 };
+
+/// Compiles and runs the snippets in the README and the manual.
+#[cfg(doctest)]
+mod manual {
+    #[doc = include_str!("../README.md")]
+    mod readme {}
+    #[doc = include_str!("../docs/config.md")]
+    mod config {}
+    #[doc = include_str!("../docs/migrating.md")]
+    mod migrating {}
+    #[doc = include_str!("../docs/observing.md")]
+    mod observing {}
+    #[doc = include_str!("../docs/recipes.md")]
+    mod recipes {}
+    #[doc = include_str!("../docs/testing.md")]
+    mod testing {}
+}
