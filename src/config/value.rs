@@ -134,11 +134,13 @@ impl<'a> Setting<'a> {
         self.text().unwrap_or_default().to_ascii_lowercase()
     }
 
-    /// Read in lower case, where `2M` is minutes and not months.
+    /// A comma is refused, since `1,500ms` could mean two things.
     pub fn duration(&self) -> Result<Duration, BuildError> {
         let expected =
-            "expected a duration with its unit, such as \"200ms\", \"1.5s\" or \"2 min\"";
-        humantime::parse_duration(&self.word()).map_err(|_| self.refuse(expected))
+            "expected a duration with its unit, such as \"200ms\", \"1.5s\", \"2 min\" or \"24h\"";
+        let word = Some(self.word()).filter(|word| !word.contains(','));
+        let signed = word.and_then(|word| word.parse::<jiff::SignedDuration>().ok());
+        (signed.and_then(|signed| signed.try_into().ok())).ok_or_else(|| self.refuse(expected))
     }
 
     pub fn size(&self) -> Result<usize, BuildError> {

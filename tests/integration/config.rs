@@ -37,7 +37,21 @@ fn a_file_in_the_first_format_means_what_it_did() {
     );
     assert_policy(&routes, "/search/x", Policy::builder());
     assert_policy(&load("").unwrap(), "/", Policy::builder());
-    load(include_str!("../../examples/reprise.toml")).unwrap();
+}
+
+#[test]
+fn the_files_in_the_manual_and_the_examples_load() {
+    let manual = include_str!("../../docs/config.md")
+        .split("```toml")
+        .nth(1)
+        .unwrap();
+    for text in [
+        manual.split("```").next().unwrap(),
+        include_str!("../../examples/reprise.toml"),
+    ] {
+        let search = request("GET", "http://a.example.com/search", "");
+        assert_eq!(load(text).unwrap().find(&search).0, "search");
+    }
 }
 
 #[test]
@@ -155,6 +169,11 @@ fn an_error_names_the_route_the_key_and_the_value() {
         ("attempt_timeout = '0s'", "attempt_timeout = 0ns", "none"),
         ("deadline = 30", "deadline = 30", "unit"),
         ("deadline = '1,5s'", "deadline = \"1,5s\"", "1.5s"),
+        (
+            "deadline = '18446744073709551615s 1000ms'",
+            "deadline = \"18446744073709551615s 1000ms\"",
+            "duration",
+        ),
         ("deadline = '-1s'", "deadline = \"-1s\"", "duration"),
         ("max_attempts = 0", "max_attempts = 0", "at least 1"),
         ("max_attempts = -1", "max_attempts = -1", "negative"),
