@@ -84,7 +84,8 @@ async fn print(response: Response<ResponseBody<Incoming>>) -> Result<bool, BoxEr
     Ok(success)
 }
 
-async fn fetch(args: Args) -> Result<bool, BoxError> {
+/// Whether it succeeded, and the report as JSON.
+async fn fetch(args: Args) -> Result<(bool, String), BoxError> {
     let layer = RetryLayer::new(setup::routes(args.config.as_deref())?);
     let request = request(args)?;
     let mut client = layer.layer(setup::client());
@@ -99,8 +100,7 @@ async fn fetch(args: Args) -> Result<bool, BoxError> {
             eprintln!("  caused by: {}", cause.to_string().escape_debug());
         }
     }
-    eprintln!("{}", serde_json::to_string(&report)?);
-    Ok(printed.unwrap_or(false))
+    Ok((printed.unwrap_or(false), serde_json::to_string(&report)?))
 }
 
 fn main() -> std::io::Result<ExitCode> {
@@ -112,8 +112,11 @@ fn main() -> std::io::Result<ExitCode> {
     // A read of stdin cannot be cancelled, and must not hold up the exit.
     runtime.shutdown_background();
     Ok(match result {
-        Ok(true) => ExitCode::SUCCESS,
-        Ok(false) => ExitCode::FAILURE,
+        // Last, after whatever the closing connections log.
+        Ok((succeeded, report)) => {
+            eprintln!("{report}");
+            ExitCode::from(u8::from(!succeeded))
+        }
         Err(error) => {
             eprintln!("error: {error}");
             ExitCode::from(2)

@@ -33,6 +33,16 @@ fn versus<'a>(
     ]
 }
 
+/// `field`, with each of our batches run by `around`.
+fn around_ours<'a>(
+    mut field: Vec<(&'static str, Batch<'a>)>,
+    around: impl Fn(&mut Batch<'a>) -> f64 + 'a,
+) -> Vec<(&'static str, Batch<'a>)> {
+    let (name, mut batch) = field.remove(1);
+    field.push((name, Box::new(move || around(&mut batch))));
+    field
+}
+
 /// Calls that need the runtime to turn.
 fn awaited<'a>(
     runtime: &'a Runtime,
@@ -123,6 +133,24 @@ pub fn run(runtime: &Runtime) {
         let layer = RetryLayer::new(Policy::default())
             .with_observer(|event| _ = std::hint::black_box(event));
         versus(get, layer.layer(inner()), tower(inner()))
+    });
+    table.race("tracing, with a subscriber at `info`", || {
+        let subscriber = tracing_subscriber::fmt()
+            .with_writer(std::io::sink)
+            .finish();
+        let dispatch = tracing::Dispatch::new(subscriber);
+        let field = versus(get, ours(policy(), inner()), tower(inner()));
+        around_ours(field, move |batch| {
+            tracing::dispatcher::with_default(&dispatch, batch)
+        })
+    });
+    #[cfg(feature = "metrics")]
+    table.race("metrics, to Prometheus", || {
+        let recorder = metrics_exporter_prometheus::PrometheusBuilder::new().build_recorder();
+        let field = versus(get, ours(policy(), inner()), tower(inner()));
+        around_ours(field, move |batch| {
+            metrics::with_local_recorder(&recorder, batch)
+        })
     });
     table.race("per-request deadline", || {
         let own = || {

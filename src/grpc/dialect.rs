@@ -12,7 +12,6 @@ const PUSHBACK: HeaderName = HeaderName::from_static("grpc-retry-pushback-ms");
 const PREVIOUS_ATTEMPTS: HeaderName = HeaderName::from_static("grpc-previous-rpc-attempts");
 const TIMEOUT: HeaderName = HeaderName::from_static("grpc-timeout");
 
-const OK: u8 = 0;
 const UNKNOWN: u8 = 2;
 const PERMISSION_DENIED: u8 = 7;
 const UNIMPLEMENTED: u8 = 12;
@@ -42,16 +41,7 @@ impl Dialect for Grpc {
             (None, 429 | 502 | 503 | 504) => UNAVAILABLE,
             (None, _) => UNKNOWN,
         };
-        let transient = match rules.grpc_codes {
-            0 => code == UNAVAILABLE,
-            listed => listed >> code & 1 == 1,
-        };
-        let verdict = match code {
-            OK => Verdict::Success,
-            _ if transient => Verdict::Transient,
-            _ => Verdict::Permanent,
-        };
-        Judgement::answered(verdict, Answer::Grpc(code))
+        rules.classify_grpc(code)
     }
 
     #[inline]

@@ -4,7 +4,7 @@ use std::error::Error as StdError;
 use std::io;
 
 use super::BoundRules;
-use crate::engine::{Answer, Error, ErrorKind, Judgement, causes};
+use crate::engine::{Error, ErrorKind, Judgement, causes};
 use crate::schedule::Verdict;
 
 /// What one link in a chain of causes shows.
@@ -25,6 +25,9 @@ pub enum Finding {
     /// A response with this status was turned into an error.
     #[cfg_attr(not(feature = "reqwest"), allow(dead_code))]
     Status(u16),
+    /// So was one with this gRPC code.
+    #[cfg_attr(not(feature = "tonic"), allow(dead_code))]
+    Grpc(u8),
 }
 
 /// Knows the errors of one library. The flag says that the link arose while connecting.
@@ -70,10 +73,8 @@ fn recognise(
                 compound = true;
                 found = otherwise.map_or(found, |kind| (kind, false));
             }
-            Some(Finding::Status(status)) => {
-                let verdict = rules.policy.statuses.classify(status);
-                return Judgement::answered(verdict, Answer::Status(status));
-            }
+            Some(Finding::Status(status)) => return rules.policy.classify_status(status),
+            Some(Finding::Grpc(code)) => return rules.policy.classify_grpc(code),
             Some(Finding::Transient(kind)) => {
                 found = (kind, true);
                 break;

@@ -4,7 +4,7 @@ use http::{HeaderMap, StatusCode};
 
 use super::head::Head;
 use super::{Rules, hint};
-use crate::engine::{Advice, Answer, BoxError, Judgement, Resend};
+use crate::engine::{Advice, BoxError, Judgement, Resend};
 
 /// What differs between plain HTTP and a protocol carried over it.
 pub trait Dialect {
@@ -13,8 +13,7 @@ pub trait Dialect {
 
     #[inline]
     fn classify(rules: &Rules, status: StatusCode, _headers: &HeaderMap) -> Judgement {
-        let status = status.as_u16();
-        Judgement::answered(rules.statuses.classify(status), Answer::Status(status))
+        rules.classify_status(status.as_u16())
     }
 
     /// What the policy says about repeating a request.

@@ -6,7 +6,7 @@ use http::request::Parts;
 use http::{HeaderMap, StatusCode};
 
 use super::{Recogniser, ReplayMemory, Statuses};
-use crate::engine::{Attempt, HookFuture};
+use crate::engine::{Answer, Attempt, HookFuture, Judgement};
 use crate::schedule::Verdict;
 
 type HeadClassifier = dyn Fn(StatusCode, &HeaderMap) -> Option<Verdict> + Send + Sync;
@@ -30,6 +30,29 @@ pub struct Rules {
     pub classify_body: Option<(usize, Arc<BodyClassifier>)>,
     pub classify_error: Option<Arc<ErrorClassifier>>,
     pub hook: Option<Arc<Hook>>,
+}
+
+impl Rules {
+    pub fn classify_grpc(&self, code: u8) -> Judgement {
+        const UNAVAILABLE: u8 = 14;
+        let transient = match self.grpc_codes {
+            0 => code == UNAVAILABLE,
+            listed => listed
+                .checked_shr(code.into())
+                .is_some_and(|bits| bits & 1 == 1),
+        };
+        let verdict = match code {
+            0 => Verdict::Success,
+            _ if transient => Verdict::Transient,
+            _ => Verdict::Permanent,
+        };
+        Judgement::answered(verdict, Answer::Grpc(code))
+    }
+
+    #[inline]
+    pub fn classify_status(&self, status: u16) -> Judgement {
+        Judgement::answered(self.statuses.classify(status), Answer::Status(status))
+    }
 }
 
 impl fmt::Debug for Rules {

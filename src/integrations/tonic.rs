@@ -22,5 +22,12 @@ pub fn recognise(cause: &(dyn StdError + 'static), _: bool) -> Option<Finding> {
     if cause.is::<tonic::ConnectError>() {
         return Some(Finding::Connecting);
     }
+    // A status with a cause was made from a transport error, which says more.
+    if let Some(status) = cause
+        .downcast_ref::<tonic::Status>()
+        .filter(|s| s.source().is_none())
+    {
+        return Some(Finding::Grpc(status.code() as u8));
+    }
     (cause.is::<tonic::TimeoutExpired>()).then_some(Finding::Transient(ErrorKind::Timeout))
 }

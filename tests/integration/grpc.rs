@@ -372,6 +372,15 @@ async fn a_reply_that_is_not_grpc_is_mapped_and_a_malformed_one_is_survived() {
     }
 }
 
+#[tokio::test(start_paused = true)]
+async fn a_closure_is_retried_by_the_code_of_its_status() {
+    for (code, attempts) in [(Code::Unavailable, 5), (Code::NotFound, 1)] {
+        let fails = async || Err::<(), _>(Status::new(code, ""));
+        let (_, report) = layer(exact()).run_idempotent(fails).with_report().await;
+        assert_eq!(report.attempts(), attempts);
+    }
+}
+
 /// `interop/run` starts the server, and passes its address.
 #[tokio::test]
 #[ignore = "needs the grpcio server"]
