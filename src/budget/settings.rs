@@ -10,7 +10,7 @@ use std::time::Duration;
 /// ```
 /// use tower_reprise::{Budget, Policy};
 ///
-/// let one_of_many_replicas = Budget::default().tokens(4).per_second(0.05);
+/// let one_of_many_replicas = Budget::default().tokens(4).per_second(0.2);
 /// let policy = Policy::builder().budget(one_of_many_replicas).build()?;
 /// # Ok::<(), tower_reprise::BuildError>(())
 /// ```

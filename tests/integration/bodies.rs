@@ -454,3 +454,28 @@ async fn boxed_bodies_and_strings_keep_their_own_type() {
     twice(full().boxed_unsync()).await;
     twice(String::from("text")).await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn our_own_body_shares_bytes_in_memory_past_the_replay_limit() {
+    let (_, report, _) = play(exact().replay_limit(0), [503, 200], put("text")).await;
+    assert_eq!(report.attempts(), 2);
+}
+
+#[test]
+fn a_hedge_is_woken_for_a_frame_that_the_source_gave_without_a_wake_up() {
+    let mut polls = 0;
+    let source = futures_util::stream::poll_fn(move |_| {
+        polls += 1;
+        if polls == 1 {
+            Poll::Pending
+        } else {
+            Poll::Ready(Some(data("a")))
+        }
+    });
+    let body = Body::wrap(http_body_util::StreamBody::new(source));
+    let mut run = ByHand::new(layer(exact().hedge(Hedge::After(secs(1)))), body);
+    let ((mut first, _answer), (mut hedge, _other)) = (run.next(), run.next());
+    let wakes = Wakes::wait_on(&mut hedge);
+    assert_eq!(steps(&mut first), ["a"]);
+    assert!(wakes.came());
+}

@@ -268,41 +268,49 @@ async fn tokens_left(layer: &RetryLayer, uri: &str) -> u32 {
 #[tokio::test(start_paused = true)]
 async fn a_full_ledger_forgets_a_quarter_and_keeps_those_that_are_busy_dry_or_waited_for() {
     let layer = layer(once(still(3).per_answer(0.0).max_waiters(0)));
-    let (busy, dry) = ("http://busy.test/", "http://dry.test/");
-    assert_eq!(
-        (spend(&layer, busy).await, tokens_left(&layer, dry).await),
-        (1, 3)
-    );
-    for _ in 0..3 {
-        send(&layer, &script([200]), request("GET", busy, ""))
+    let uris = |kind: &'static str| (0..30).map(move |n| format!("http://{kind}-{n}.test/"));
+    let mut waiters = Vec::new();
+    for ((busy, dry), waited) in uris("busy").zip(uris("dry")).zip(uris("waited")) {
+        assert_eq!(
+            (spend(&layer, &busy).await, tokens_left(&layer, &dry).await),
+            (1, 3)
+        );
+        send(&layer, &script([200]), request("GET", &busy, ""))
             .await
             .0
             .unwrap();
+        for _ in 0..2 {
+            let mut request = request("GET", &waited, "");
+            let patient = once(still(1).patience(secs(9))).build().unwrap();
+            request
+                .extensions_mut()
+                .insert(tower_reprise::Override::new().policy(patient));
+            waiters.push(tokio::spawn(send(&layer, &script([503]), request)));
+        }
     }
-    let patient = || {
-        let (mut request, policy) = (get(), once(still(1).patience(secs(9))).build().unwrap());
-        request
-            .extensions_mut()
-            .insert(tower_reprise::Override::new().policy(policy));
-        send(&layer, &script([503]), request)
-    };
-    patient().await.0.unwrap();
-    let waiter = tokio::spawn(patient());
 
     flood(&layer, 0..8200).await;
-    assert_eq!(
-        (
-            tokens_left(&layer, busy).await,
-            tokens_left(&layer, dry).await
-        ),
-        (2, 0)
-    );
+    for (busy, dry) in uris("busy").zip(uris("dry")) {
+        assert_eq!(
+            (
+                tokens_left(&layer, &busy).await,
+                tokens_left(&layer, &dry).await
+            ),
+            (2, 0)
+        );
+    }
     let mut forgotten = 0;
     for host in 0..400 {
         forgotten += tokens_left(&layer, &format!("http://{host}.test/")).await - 2;
     }
     assert!((60..140).contains(&forgotten), "{forgotten}");
-    assert_eq!(waiter.await.unwrap().1.attempts(), 1);
+    let ended = join_all(waiters).await.into_iter();
+    assert_eq!(
+        ended
+            .map(|ended| ended.unwrap().1.attempts() - 1)
+            .sum::<u32>(),
+        30
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -323,7 +331,21 @@ async fn a_full_ledger_first_forgets_the_buckets_that_have_refilled() {
 
 #[tokio::test(start_paused = true)]
 async fn the_first_waiter_sleeps_just_until_the_next_token() {
+    let clock = tower_reprise::MockClock::auto();
     let budget = Budget::default().tokens(2).per_second(0.25);
-    let (_, _, script) = play(exact().constant(secs(1)).budget(budget), [503], get()).await;
-    assert_eq!(script.times(), [0, 1, 2, 5].map(secs));
+    let layer = layer(exact().constant(secs(1)).max_attempts(4).budget(budget));
+    spend(&layer.with_clock(clock.clone()), HOST).await;
+    assert_eq!(clock.waits(), [1, 1, 1, 2].map(secs));
+}
+
+#[tokio::test(start_paused = true)]
+async fn by_default_a_dead_host_leaves_the_others_their_retries() {
+    let layer = layer(exact().constant(ms(1)).max_attempts(100).deadline(ms(500)));
+    assert_eq!(
+        [
+            spend(&layer, HOST).await,
+            spend(&layer, "http://other.test/").await
+        ],
+        [20, 20]
+    );
 }

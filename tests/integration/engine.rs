@@ -129,7 +129,10 @@ async fn the_last_error_is_the_source_and_is_found_by_type() {
 
 #[tokio::test(start_paused = true)]
 async fn a_first_try_success_has_a_report_and_no_extension() {
-    for policy in [exact(), exact().attempt_timeout(secs(1))] {
+    let unhedged = exact()
+        .max_attempts(1)
+        .hedge(tower_reprise::Hedge::After(ms(1)));
+    for policy in [exact(), exact().attempt_timeout(secs(1)), unhedged] {
         let (outcome, ..) = play(policy, [status(204).after(ms(5))], get()).await;
         let response = outcome.unwrap();
         assert!(response.extensions().is_empty());
@@ -412,4 +415,64 @@ async fn a_call_can_be_awaited_inside_a_spawned_task() {
         Ok::<_, BoxError>([first, second])
     });
     assert_eq!(task.await.unwrap().unwrap(), [200, 200]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_total_timeout_is_the_reason_even_on_the_last_attempt() {
+    let (_, report, _) = play(
+        exact().max_attempts(1).total_timeout(secs(1)),
+        [Step::hang()],
+        get(),
+    )
+    .await;
+    assert_eq!(report.stop_reason(), StopReason::TotalTimeout);
+}
+
+#[test]
+fn a_hook_that_ends_just_as_the_deadline_passes_starts_nothing() {
+    let clock = MockClock::auto();
+    let slow = clock.clone();
+    let policy = exact().before_retry(move |head, _| {
+        slow.advance(secs(30));
+        async { Ok(head) }
+    });
+    let (_, report) = paused(send(
+        &layer(policy).with_clock(clock.clone()),
+        &Script::new(clock, [503]),
+        get(),
+    ));
+    assert_eq!(
+        (report.attempts(), report.stop_reason()),
+        (1, StopReason::Deadline)
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn only_the_latest_round_decides() {
+    let denied = io::ErrorKind::PermissionDenied;
+    let policy = exact().classify_error(move |error| {
+        (error.downcast_ref::<io::Error>()?.kind() == denied).then_some(Verdict::Permanent)
+    });
+    let (outcome, report, _) = play(policy, [Step::refuse(), Step::error(denied)], get()).await;
+    assert_eq!(
+        (report.attempts(), report.stop_reason()),
+        (2, StopReason::Permanent)
+    );
+    assert!(format!("{:?}", outcome.unwrap_err()).contains("failed after 2 attempts"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_service_that_failed_to_become_ready_for_a_hedge_is_not_used_again() {
+    static FAILED: AtomicBool = AtomicBool::new(false);
+    let once = |calls| match calls == 1 && !FAILED.swap(true, SeqCst) {
+        true => Poll::Ready(Err("gone".into())),
+        false => Poll::Ready(Ok(())),
+    };
+    let inner = strict(script([status(503).after(secs(2))]), once);
+    let client = layer(exact().hedge(tower_reprise::Hedge::After(secs(1)))).layer(inner);
+    let error = client.oneshot(get()).await.unwrap_err();
+    assert_eq!(
+        (error.report().attempts(), error.report().stop_reason()),
+        (1, StopReason::NotReady)
+    );
 }

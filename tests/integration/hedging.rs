@@ -151,3 +151,29 @@ async fn a_percentile_is_learned_first_on_a_route_or_in_an_override() {
         assert_eq!(script.times(), [0, 11].map(ms));
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_percentile_rises_with_the_successes_that_were_hedged_and_ignores_failures() {
+    let layer = layer(
+        exact()
+            .hedge(Hedge::Percentile(50.0))
+            .max_attempts(2)
+            .budget(None),
+    );
+    let mut attempts = Vec::new();
+    for (count, step) in [
+        (32, slow(200, 10)),
+        (200, status(404)),
+        (65, slow(200, 100)),
+    ] {
+        for _ in 0..count {
+            attempts.push(
+                send(&layer, &script([step.clone()]), get())
+                    .await
+                    .1
+                    .attempts(),
+            );
+        }
+    }
+    assert_eq!((attempts[232], attempts[296]), (2, 1));
+}

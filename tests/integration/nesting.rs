@@ -165,3 +165,18 @@ async fn an_outer_timeout_or_hedge_does_not_start_the_inner_retries_over() {
         assert_eq!(script.seen().len(), calls);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_closure_is_retried_after_an_inner_call_that_recovered_and_not_after_one_that_gave_up() {
+    for (request, attempts) in [(get as fn() -> _, 5), (post, 1)] {
+        let layer = layer(exact());
+        let work = || async {
+            send(&layer, &script([503, 200]), request()).await.0?;
+            Err::<(), BoxError>("the next step failed".into())
+        };
+        assert_eq!(
+            layer.run_idempotent(work).with_report().await.1.attempts(),
+            attempts
+        );
+    }
+}

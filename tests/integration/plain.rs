@@ -31,6 +31,13 @@ async fn the_classifier_decides_and_the_last_value_comes_back() {
     for (policy, request, value, attempts, reason) in [
         (exact(), 3, Some(2), 1, StopReason::Succeeded),
         (exact(), 2, Some(1), 5, StopReason::AttemptsUsed),
+        (
+            exact().deadline(ms(500)),
+            2,
+            Some(1),
+            2,
+            StopReason::Deadline,
+        ),
         (exact(), 0, None, 1, StopReason::Permanent),
         (exact().idempotent(false), 2, Some(1), 1, StopReason::Unsafe),
         (

@@ -114,13 +114,13 @@ fn failed_retries_stay_within_the_stated_bound_at_every_moment() {
 }
 
 #[test]
-fn a_fleet_stays_safe_with_its_budget_divided() {
-    let shared = Policy::builder().budget(Budget::default().tokens(4).per_second(0.05));
-    let outage = score(&named("outage"), &ours(shared.clone()), 100);
-    let overload = score(&named("overload"), &ours(shared), 100);
+fn a_fleet_stays_safe_and_rides_out_a_restart_with_a_smaller_budget() {
+    let small = ours(Policy::builder().budget(Budget::default().tokens(4).per_second(0.2)));
+    let [restart, outage, overload] =
+        ["restart", "outage", "overload"].map(|name| score(&named(name), &small, 100));
     assert!(
-        outage.load < 1.07 && overload.failed < 16.0,
-        "{outage:?} {overload:?}"
+        restart.failed == 0.0 && outage.load < 1.13 && overload.failed < 14.5,
+        "{restart:?} {outage:?} {overload:?}"
     );
 }
 

@@ -283,3 +283,29 @@ fn metrics_count_by_route_name() {
     }
     assert!(!text.contains("SECRET") && !text.contains("host.test"));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_first_try_success_is_observed_and_traced_when_nobody_asks_for_its_report() {
+    let heard = Arc::new(Mutex::new(Vec::new()));
+    let sink = heard.clone();
+    let observed = layer(exact()).with_observer(move |event| {
+        if let EventKind::AttemptEnded(attempt) = event.kind {
+            sink.lock().unwrap().push(attempt.to_string());
+        }
+    });
+    let call = |layer: RetryLayer| {
+        layer
+            .layer(script([status(200).after(ms(3))]))
+            .oneshot(get())
+    };
+    call(observed).await.unwrap();
+    assert_eq!(
+        *heard.lock().unwrap(),
+        ["attempt 1: 200, success, took 3.0ms"]
+    );
+    assert!(
+        logged(Level::TRACE, call(layer(exact())))
+            .await
+            .contains("success after 1 attempt")
+    );
+}

@@ -18,7 +18,7 @@ impl ReplayMemory {
     }
 }
 
-/// One recording's share, given back when it is dropped.
+/// One recording's share, given back as its frames are freed.
 pub struct Charge {
     held: usize,
     limit: usize,
@@ -65,12 +65,6 @@ impl Charge {
             self.memory.used.fetch_sub(freed, Ordering::Relaxed);
         }
         self.held = held;
-    }
-}
-
-impl Drop for Charge {
-    fn drop(&mut self) {
-        self.release(self.held);
     }
 }
 
