@@ -77,7 +77,7 @@ impl<F, H> Flight<F, H> {
             veto: match total {
                 Some(true) => Some(StopReason::TotalTimeout),
                 // Another attempt would have the inner layer start its retries over.
-                _ => self.inside.retried.then_some(StopReason::InnerLayer),
+                _ => self.inside.retried().then_some(StopReason::InnerLayer),
             },
         })
     }

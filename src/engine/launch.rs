@@ -147,7 +147,7 @@ impl<F, X: Exchange> Run<F, X> {
     fn take_hedge_token(&mut self) -> Result<(), StopReason> {
         let now = self.route.now();
         self.admit(now)?;
-        if self.flights.iter().any(|flight| flight.inside.retried) {
+        if self.flights.iter().any(|flight| flight.inside.retried()) {
             return Err(StopReason::InnerLayer);
         }
         if self.cooldown_left(now).is_some() {

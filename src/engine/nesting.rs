@@ -6,27 +6,36 @@
 use std::cell::Cell;
 
 thread_local! {
-    /// How many requests on this thread have given up for good, and how many have tried again.
-    static COUNTS: Cell<[u32; 2]> = const { Cell::new([0; 2]) };
+    /// Counts this thread's requests: in the low half those that have given up for good, and in the
+    /// high half their retries.
+    static COUNTS: Cell<u64> = const { Cell::new(0) };
 }
 
 pub fn note_giving_up() {
-    COUNTS.with(|counts| counts.update(|[gave_up, retried]| [gave_up.wrapping_add(1), retried]));
+    let counts = COUNTS.get();
+    COUNTS.set(counts >> 32 << 32 | u64::from((counts as u32).wrapping_add(1)));
 }
 
 pub fn note_retry() {
-    COUNTS.with(|counts| counts.update(|[gave_up, retried]| [gave_up, retried.wrapping_add(1)]));
+    COUNTS.set(COUNTS.get().wrapping_add(1 << 32));
 }
 
-/// What layers inside one attempt have done so far.
+/// What layers inside one attempt have done so far: the bits of the counts that changed.
 #[derive(Clone, Copy, Default)]
-pub struct Inside {
-    pub gave_up: bool,
-    pub retried: bool,
+pub struct Inside(u64);
+
+impl Inside {
+    pub fn gave_up(self) -> bool {
+        self.0 as u32 != 0
+    }
+
+    pub fn retried(self) -> bool {
+        self.0 >> 32 != 0
+    }
 }
 
 /// Spans one poll of an attempt.
-pub struct Watch([u32; 2]);
+pub struct Watch(u64);
 
 impl Watch {
     #[inline]
@@ -36,10 +45,6 @@ impl Watch {
 
     #[inline]
     pub fn stop(self, inside: &mut Inside) {
-        let now = COUNTS.get();
-        if now != self.0 {
-            inside.gave_up |= now[0] != self.0[0];
-            inside.retried |= now[1] != self.0[1];
-        }
+        inside.0 |= COUNTS.get() ^ self.0;
     }
 }

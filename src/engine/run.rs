@@ -170,7 +170,7 @@ impl<F, X: Exchange> Run<F, X> {
         }
         if judgement.verdict != Verdict::Success {
             exchange.failed(flight.number);
-            if flight.inside.gave_up || inner_report::<X>(&reply).is_some_and(Report::is_final) {
+            if flight.inside.gave_up() || inner_report::<X>(&reply).is_some_and(Report::is_final) {
                 veto = Some(StopReason::InnerLayer);
             } else if exchange.obstacle() == Some(StopReason::BodyFailed) {
                 veto = Some(StopReason::BodyFailed);

@@ -9,6 +9,9 @@ const SHORT_VALUE: usize = 255;
 /// Room for any short pair.
 const WINDOW: usize = 2 + SHORT_NAME + SHORT_VALUE;
 
+/// Room for the usual head.
+const LEAST: usize = 1024;
+
 /// The buffer is kept initialised past `len`, so that a write needs one bounds check.
 #[derive(Default)]
 pub struct Pairs {
@@ -34,6 +37,9 @@ impl Pairs {
     /// Replaces the contents. Each name is at most 65,535 bytes, as header names and authorities are.
     #[inline(always)]
     pub fn fill<'a>(&mut self, first: [Pair<'a>; 2], rest: impl Iterator<Item = Pair<'a>>) {
+        if self.bytes.len() < LEAST {
+            self.resize(LEAST);
+        }
         let [a, b] = first;
         let mut at = self.push(0, a);
         at = self.push(at, b);
@@ -71,7 +77,7 @@ impl Pairs {
         let parts = [&[LONG], &word[..], name, value];
         let needed = parts.iter().fold(at + WINDOW, |sum, part| sum + part.len());
         if needed > self.bytes.len() {
-            self.resize(needed.next_power_of_two().max(1024));
+            self.resize(needed.next_power_of_two());
         }
         parts.iter().fold(at, |at, part| {
             self.bytes[at..at + part.len()].copy_from_slice(part);

@@ -16,19 +16,11 @@ pub struct Paths {
 
 #[derive(Default)]
 struct Node {
-    literals: Literals,
+    literals: HashMap<Box<str>, Node>,
     /// Those with the longest prefix first, then those with the longest suffix.
     parameters: Vec<(Affixes, Node)>,
     end: Methods,
     rest: Methods,
-}
-
-/// Most nodes have one child at most, and a table for each would spread many routes over more
-/// memory than the caches hold.
-#[derive(Default)]
-struct Literals {
-    first: Option<Box<(Box<str>, Node)>>,
-    others: HashMap<Box<str>, Node>,
 }
 
 /// The routes of one pattern. `None` stands for any method.
@@ -65,7 +57,7 @@ impl Node {
         for segment in segments {
             node = match segment {
                 Segment::Rest => return &mut node.rest,
-                Segment::Literal(text) => node.literals.entry(text.into()),
+                Segment::Literal(text) => node.literals.entry(text.into()).or_default(),
                 Segment::Parameter(affixes) => node.parameter(affixes),
             };
         }
@@ -78,7 +70,6 @@ impl Node {
         }
         let found = (self.parameters).binary_search_by(|(a, _)| order(&affixes).cmp(&order(a)));
         let at = found.unwrap_or_else(|at| {
-            self.parameters.reserve_exact(1);
             self.parameters.insert(at, (affixes, Self::default()));
             at
         });
@@ -108,31 +99,12 @@ impl Node {
     }
 }
 
-impl Literals {
-    fn entry(&mut self, text: Box<str>) -> &mut Node {
-        let first = (self.first).get_or_insert_with(|| Box::new((text.clone(), Node::default())));
-        if first.0 == text {
-            &mut first.1
-        } else {
-            self.others.entry(text).or_default()
-        }
-    }
-
-    fn get(&self, text: &str) -> Option<&Node> {
-        let first = self.first.as_ref().filter(|first| &*first.0 == text);
-        first
-            .map(|first| &first.1)
-            .or_else(|| self.others.get(text))
-    }
-}
-
 impl Methods {
     fn insert(&mut self, method: Option<Method>, route: usize) -> Result<(), usize> {
         match self.get(method.as_ref()) {
             Some(other) if other != route => return Err(other),
-            _ => self.0.reserve_exact(1),
+            _ => self.0.push((method, route)),
         }
-        self.0.push((method, route));
         Ok(())
     }
 
