@@ -118,15 +118,18 @@ where
                             call.succeed(judgement.answer, *this.started, report);
                             Poll::Ready(Ok(call.exchange.pass(response)))
                         }
-                        result => self.poll_examined(result, judgement, report, cx),
+                        result => self
+                            .poll_examined(result, judgement, report, cx)
+                            .map(rebuilt),
                     };
                 }
             }
         }
-        self.poll_run(report, cx)
+        self.poll_run(report, cx).map(rebuilt)
     }
 
     /// Goes on from a first result that is not a success at a glance. It may yet turn out to be one.
+    #[cold]
     #[inline(never)]
     fn poll_examined(
         mut self: Pin<&mut Self>,
@@ -152,6 +155,7 @@ where
     }
 
     /// Kept out of line, so that a first-try success runs through little code.
+    #[cold]
     #[inline(never)]
     fn poll_run(
         self: Pin<&mut Self>,
@@ -171,6 +175,14 @@ where
         }
         Poll::Ready(output)
     }
+}
+
+/// `result`, taken apart and put together again. Otherwise the cold paths write it straight to the
+/// caller's memory, which forces a success's through memory too and stalls the load that follows.
+#[allow(clippy::needless_question_mark)]
+#[inline(always)]
+fn rebuilt<T, E>(result: Result<T, E>) -> Result<T, E> {
+    Ok(result?)
 }
 
 /// How a call begins.
