@@ -325,10 +325,8 @@ impl<F, X: Exchange> Run<F, X> {
     where
         T: Transport<X::Request>,
     {
-        // A token or a claim means that it was staged, and may have been made ready.
-        if let (false, Some(transport)) = (matches!(self.next, Next::Hedge(_)), transport)
-            && self.route.timing.hedge.is_some()
-        {
+        // It may have been made ready, or be in line to be.
+        if let (Some(_), Some(transport)) = (self.route.timing.hedge, transport) {
             transport.release();
         }
         self.let_go(exchange.target());

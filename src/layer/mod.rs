@@ -1,6 +1,7 @@
 //! What users build: policies, routes, and the layer that binds them to a service.
 
 mod builder;
+mod closure;
 mod invalid;
 mod matching;
 mod overrides;

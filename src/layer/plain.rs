@@ -1,15 +1,13 @@
-//! Any `Clone` request, and closures.
+//! Any `Clone` request, judged by a classifier.
 
 use std::fmt;
 use std::marker::PhantomData;
 use std::task::{Context, Poll};
 
 use super::table::Table;
-use super::{Client, Protocol, RetryLayer};
+use super::{Protocol, RetryLayer};
 use crate::engine::{Answer, Attempt, BoxError, Call, Error, ErrorKind, Exchange, Glance, Halt};
-use crate::engine::{
-    HookFuture, Judgement, Repeated, Reply, Report, Resend, ResponseFuture, Role, Start, Unread,
-};
+use crate::engine::{HookFuture, Judgement, Reply, Report, Resend, Role, Unread};
 use crate::http::{BoundRules, diagnose};
 use crate::schedule::Verdict;
 
@@ -42,20 +40,6 @@ impl<T, E, C: Fn(&Result<T, E>) -> Verdict> Classify<T, E> for C {
     }
 }
 
-/// `Ok` is a success, and an error is looked up like an HTTP client's.
-#[derive(Clone, Copy, Debug)]
-pub struct ByError;
-
-impl<T, E> Classify<T, E> for ByError {
-    #[inline]
-    fn classify(&self, result: &Result<T, E>) -> Judgement {
-        match result {
-            Ok(_) => Judgement::answered(Verdict::Success, Answer::Value),
-            Err(_) => Judgement::UNREAD_ERROR,
-        }
-    }
-}
-
 /// Changes a plain request between attempts. `()` is no hook.
 pub trait Hook<Req> {
     fn run(&self, request: &Req, previous: Attempt) -> Option<HookFuture<Req>>;
@@ -79,7 +63,7 @@ where
 
 /// Who vouches that repeating the request is harmless, when its policy does not say.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Voucher {
+pub(super) enum Voucher {
     Nobody,
     /// The classifier does, for each result that it calls transient.
     Classifier,
@@ -96,7 +80,7 @@ pub struct PlainExchange<Req, Res, C, H> {
 
 impl<C: Clone, H: Clone> Plain<C, H> {
     #[inline]
-    fn call<Req: Clone, Res>(
+    pub(super) fn call<Req: Clone, Res>(
         &self,
         table: &Table,
         request: &Req,
@@ -115,23 +99,6 @@ impl<C: Clone, H: Clone> Plain<C, H> {
                 response: PhantomData,
             },
             route,
-        }
-    }
-
-    #[inline]
-    fn run<F: FnMut() -> Fut, Fut, T>(
-        &self,
-        table: &Table,
-        mut work: F,
-        voucher: Voucher,
-    ) -> Running<F, Fut, T, C, H>
-    where
-        H: Hook<()>,
-    {
-        let call = self.call(table, &(), voucher);
-        match call.start() {
-            Start::Now(started) => ResponseFuture::sent(call, started, work(), || Repeated(work)),
-            Start::Later(run) => ResponseFuture::held(call, run, Repeated(work)),
         }
     }
 }
@@ -228,71 +195,7 @@ impl<Req: Clone, Res, C, H: Hook<Req>> Exchange for PlainExchange<Req, Res, C, H
     }
 }
 
-type Running<F, Fut, T, C, H> = ResponseFuture<Repeated<F>, Fut, PlainExchange<(), T, C, H>>;
-
-const BY_ERROR: Plain<ByError> = Plain {
-    classifier: ByError,
-    hook: (),
-};
-
-/// Closures, under the layer's default policy. They share one bucket of its budget.
-impl RetryLayer<Client> {
-    /// Retries an async closure that is harmless to run twice, such as "send, read and parse".
-    ///
-    /// `Ok` is a success. An error is classified as an HTTP client's would be, by the policy's
-    /// [`classify_error`](crate::PolicyBuilder::classify_error) first.
-    ///
-    /// ```
-    /// # #[tokio::main(flavor = "current_thread", start_paused = true)] async fn main() {
-    /// use tower_reprise::{Policy, RetryLayer};
-    ///
-    /// let layer = RetryLayer::new(Policy::default());
-    /// let mut calls = 0;
-    /// let answer = layer.run_idempotent(|| {
-    ///     calls += 1;
-    ///     async move { if calls < 3 { Err("not yet") } else { Ok(calls) } }
-    /// });
-    /// assert_eq!(answer.await.unwrap(), 3);
-    /// # }
-    /// ```
-    #[inline]
-    pub fn run_idempotent<F, Fut, T, E>(&self, work: F) -> Running<F, Fut, T, ByError, ()>
-    where
-        F: FnMut() -> Fut,
-        Fut: Future<Output = Result<T, E>>,
-        E: Into<BoxError>,
-    {
-        BY_ERROR.run(&self.live.load(), work, Voucher::Caller)
-    }
-
-    /// Like [`run_idempotent`](Self::run_idempotent), for a closure that must not take effect
-    /// twice. Unless the policy is `idempotent`, it runs again only after an error that shows it
-    /// had no effect; a connect error shows that only with `sends_once`.
-    #[inline]
-    pub fn run<F, Fut, T, E>(&self, work: F) -> Running<F, Fut, T, ByError, ()>
-    where
-        F: FnMut() -> Fut,
-        Fut: Future<Output = Result<T, E>>,
-        E: Into<BoxError>,
-    {
-        BY_ERROR.run(&self.live.load(), work, Voucher::Nobody)
-    }
-}
-
 impl<C, H> RetryLayer<Plain<C, H>> {
-    /// Retries an async closure, as the layer's classifier says.
-    #[inline]
-    pub fn run<F, Fut, T, E>(&self, work: F) -> Running<F, Fut, T, C, H>
-    where
-        F: FnMut() -> Fut,
-        Fut: Future<Output = Result<T, E>>,
-        E: Into<BoxError>,
-        C: Fn(&Result<T, E>) -> Verdict + Clone,
-        H: Hook<()> + Clone,
-    {
-        (self.protocol).run(&self.live.load(), work, Voucher::Classifier)
-    }
-
     /// Runs `hook` before each retry or hedge, with the request and the attempt before. The
     /// request it returns is used from then on; an error ends the request.
     pub fn before_retry<Req, G, Fut>(self, hook: G) -> RetryLayer<Plain<C, G>>
