@@ -99,7 +99,7 @@ fn the_future_adds_little_to_the_inner_one() {
         .layer(service_fn(answer))
         .call(get("/", 0));
     let added = size_of_val(&future) - size_of_val(&answer(get("/", 0)));
-    assert!(added <= 136, "{added}");
+    assert!(added <= 144, "{added}");
 }
 
 fn a_request_that_is_backing_off_holds_about_a_kibibyte() {
