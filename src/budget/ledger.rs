@@ -88,16 +88,9 @@ impl Ledger {
     }
 
     /// Whether a retry should fail now, without backing off first.
-    pub fn turns_away(
-        &self,
-        destination: Destination,
-        budget: Budget,
-        invited: bool,
-        now: Instant,
-    ) -> bool {
+    pub fn turns_away(&self, destination: Destination, invited: bool, now: Instant) -> bool {
         self.may_track(destination)
-            && self.visit(destination, Some(budget), now, |b, _| b.turns_away(invited))
-                == Some(true)
+            && self.visit(destination, None, now, |b, _| b.turns_away(invited)) == Some(true)
     }
 
     /// Notes that `destination` asked to be left alone `until` then.

@@ -263,8 +263,8 @@ impl<F, X: Exchange> Run<F, X> {
             Decision::Stop(reason) => return Err(reason),
         };
         exchange.obstacle().map_or(Ok(()), Err)?;
-        if let Some(budget) = route.timing.budget
-            && (route.shared.ledger).turns_away(self.bucket(), budget, self.is_invited(), now)
+        if route.timing.budget.is_some()
+            && (route.shared.ledger).turns_away(self.bucket(), self.is_invited(), now)
         {
             return Err(StopReason::BudgetEmpty);
         }
