@@ -54,7 +54,6 @@ mod clock;
 #[cfg(feature = "config")]
 mod config;
 mod engine;
-mod grpc;
 mod http;
 mod integrations;
 mod layer;
@@ -71,11 +70,11 @@ pub use crate::engine::{
     Answer, Attempt, BoxError, Error, ErrorKind, Event, EventKind, Hedge, Report, ResponseFuture,
     Role, WithReport,
 };
-pub use crate::http::{Body, Reported, RequestBody, ResponseBody};
+pub use crate::http::{Body, BodyError, Reported, RequestBody, ResponseBody};
 #[cfg(feature = "reqwest")]
 pub use crate::integrations::reqwest::RequestBuilderExt;
 // The layer stands below the integrations, and is handed these from here.
-use crate::integrations::{RECOGNISERS, telemetry};
+use crate::integrations::{LIBRARIES, telemetry};
 pub use crate::layer::{
     BuildError, Client, Match, Override, Plain, Policy, PolicyBuilder, Protocol, Retry, RetryLayer,
     Routes, RoutesBuilder, RoutesHandle, Server,

@@ -99,7 +99,7 @@ fn the_future_adds_little_to_the_inner_one() {
         .layer(service_fn(answer))
         .call(get("/", 0));
     let added = size_of_val(&future) - size_of_val(&answer(get("/", 0)));
-    assert!(added <= 144, "{added}");
+    assert!(added <= 160, "{added}");
 }
 
 fn a_request_that_is_backing_off_holds_about_a_kibibyte() {
@@ -111,7 +111,7 @@ fn a_request_that_is_backing_off_holds_about_a_kibibyte() {
         future
     };
     let (_waiting, stats) = measure(|| (0..1000).map(start).collect::<Vec<_>>());
-    assert!(kept(stats) / 1000 <= 1050, "{}", kept(stats) / 1000);
+    assert!(kept(stats) / 1000 <= 1100, "{}", kept(stats) / 1000);
 }
 
 fn a_million_failing_hosts_take_bounded_memory_and_push_out_no_busy_one() {
@@ -138,10 +138,79 @@ fn a_million_failing_hosts_take_bounded_memory_and_push_out_no_busy_one() {
     assert!(kept(stats) < 8 << 20, "{}", kept(stats));
 }
 
+fn error_pages_that_wait_share_a_limit_and_pin_no_buffer() {
+    // As from hyper, the header and the page are slices of one read buffer.
+    let page = service_fn(|_| {
+        let buffer = Bytes::from(vec![b'a'; 64 << 10]);
+        let header = http::HeaderValue::from_maybe_shared(buffer.slice(..9)).unwrap();
+        let response = Response::builder().status(503).header("server", header);
+        ready(response.body(Body::new(buffer.slice(..50 << 10))))
+    });
+    let layer = RetryLayer::new(Policy::default()).with_clock(MockClock::new());
+    let mut client = layer.layer(page);
+    let start = |_| {
+        let mut future = Box::pin(client.call(get("http://host.test/", 8)));
+        assert!(poll(future.as_mut()).is_pending());
+        future
+    };
+    let (_waiting, stats) = measure(|| (0..20_000).map(start).collect::<Vec<_>>());
+    let beyond_the_limit = (kept(stats) - (16 << 20)) / 20_000;
+    assert!(beyond_the_limit <= 2048, "{beyond_the_limit}");
+}
+
+/// The heap of an axum app that has read 200 unfinished uploads.
+async fn heap_of_unfinished_uploads(policy: Policy) -> usize {
+    use futures_util::StreamExt;
+    use tokio::io::AsyncWriteExt;
+
+    let (read, mut reads) = tokio::sync::mpsc::unbounded_channel();
+    let handler = async move |body: axum::body::Body| {
+        let mut chunks = body.into_data_stream();
+        while let Some(Ok(chunk)) = chunks.next().await {
+            read.send(chunk.len()).unwrap();
+        }
+    };
+    let app = axum::Router::new().fallback(handler);
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let address = listener.local_addr().unwrap();
+    tokio::spawn(axum::serve(listener, app.layer(RetryLayer::server(policy))).into_future());
+
+    let (region, mut sockets) = (Region::new(ALLOCATOR), Vec::new());
+    let (mut rng, bytes) = (fastrand::Rng::with_seed(1), [b'a'; 16 << 10]);
+    for _ in 0..200 {
+        let mut socket = tokio::net::TcpStream::connect(address).await.unwrap();
+        socket.set_nodelay(true).unwrap();
+        let head = b"PUT / HTTP/1.1\r\nhost: a\r\ncontent-length: 2000000\r\n\r\n";
+        socket.write_all(head).await.unwrap();
+        // 400 kB each, so that together they fill the layer's limit and none passes its own.
+        for _ in 0..40 {
+            let mut unread = rng.usize(4 << 10..=16 << 10);
+            socket.write_all(&bytes[..unread]).await.unwrap();
+            while unread > 0 {
+                unread -= reads.recv().await.unwrap();
+            }
+        }
+        sockets.push(socket);
+    }
+    kept(region.change())
+}
+
+fn slow_uploads_hold_no_more_than_the_stated_limit() {
+    let heap = |policy| {
+        let mut runtime = tokio::runtime::Builder::new_current_thread();
+        (runtime.enable_io().build().unwrap()).block_on(heap_of_unfinished_uploads(policy))
+    };
+    let recorded = heap(Policy::default()) - heap(Policy::never());
+    let limit = (64 << 20) + 200 * (16 << 10);
+    assert!((limit * 9 / 10..=limit).contains(&recorded), "{recorded}");
+}
+
 #[test]
 fn memory() {
     a_first_try_success_allocates_nothing();
     the_future_adds_little_to_the_inner_one();
     a_request_that_is_backing_off_holds_about_a_kibibyte();
     a_million_failing_hosts_take_bounded_memory_and_push_out_no_busy_one();
+    error_pages_that_wait_share_a_limit_and_pin_no_buffer();
+    slow_uploads_hold_no_more_than_the_stated_limit();
 }

@@ -34,6 +34,8 @@ pub struct Bucket {
     /// The waiter that knows it is the first.
     watcher: Option<Ticket>,
     pub cool_until: Option<Instant>,
+    /// Until then, no further connection is retired for failing.
+    pub keep_connections_until: Option<Instant>,
     /// Recent uses, halved at each sweep of the ledger.
     pub uses: u32,
 }
@@ -48,6 +50,7 @@ impl Bucket {
             line: BTreeMap::new(),
             watcher: None,
             cool_until: None,
+            keep_connections_until: None,
             uses: 0,
         }
     }
@@ -72,6 +75,7 @@ impl Bucket {
             _ => {}
         }
         self.cool_until.take_if(|until| *until <= now);
+        self.keep_connections_until.take_if(|until| *until <= now);
     }
 
     pub fn gain(&mut self, tokens: f64) {
@@ -143,7 +147,9 @@ impl Bucket {
 
     /// Whether it holds nothing that a new bucket would not.
     pub fn is_blank(&self) -> bool {
-        self.debt == 0 && self.line.is_empty() && self.cool_until.is_none()
+        self.debt == 0
+            && self.line.is_empty()
+            && self.cool_until.or(self.keep_connections_until).is_none()
     }
 
     /// How much would be lost with it. Buckets with waiters must be kept, and have no rank.

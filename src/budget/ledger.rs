@@ -2,7 +2,7 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::sync::OnceLock;
 use std::task::Waker;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::bucket::Bucket;
 use super::{Budget, Destination, Take, Ticket};
@@ -98,6 +98,18 @@ impl Ledger {
         self.visit(destination, Some(Budget::default()), now, |bucket, _| {
             bucket.cool_until = bucket.cool_until.max(Some(until));
         });
+    }
+
+    /// Whether a connection to `destination` may be retired for failing. One may each second.
+    pub fn may_retire(&self, destination: Destination, now: Instant) -> bool {
+        let take_turn = |bucket: &mut Bucket, _: &mut Visit| {
+            let may = bucket.keep_connections_until.is_none();
+            if may {
+                bucket.keep_connections_until = now.checked_add(Duration::from_secs(1));
+            }
+            may
+        };
+        self.visit(destination, Some(Budget::default()), now, take_turn) == Some(true)
     }
 
     /// When the cooldown of `destination` ends, if it is in one.

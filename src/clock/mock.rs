@@ -32,11 +32,24 @@ struct State {
     now: Instant,
     auto: bool,
     /// The sleeps that have not fired, by the order they were made in.
-    sleeps: BTreeMap<u64, (Instant, Option<Waker>)>,
+    sleeps: BTreeMap<u64, Pending>,
     made: u64,
     waits: Vec<Duration>,
     /// Tasks in [`MockClock::until_sleeping`].
     watchers: Vec<Waker>,
+}
+
+struct Pending {
+    due: Instant,
+    kind: SleepKind,
+    waker: Option<Waker>,
+}
+
+impl State {
+    /// The sleeps that a test steps through.
+    fn listed(&self) -> impl Iterator<Item = &Pending> {
+        (self.sleeps.values()).filter(|sleep| sleep.kind != SleepKind::Cleanup)
+    }
 }
 
 impl MockClock {
@@ -79,11 +92,11 @@ impl MockClock {
         let sleeps = state
             .sleeps
             .iter()
-            .map(|(id, (due, _))| (*id, *due - origin));
+            .map(|(id, sleep)| (*id, sleep.due - origin));
         let due = due_jobs(sleeps, state.now - origin).unwrap_or_default();
         let wakers: Vec<_> = due
             .iter()
-            .filter_map(|id| state.sleeps.remove(id)?.1)
+            .filter_map(|id| state.sleeps.remove(id)?.waker)
             .collect();
         drop(state);
         wakers.into_iter().for_each(Waker::wake);
@@ -96,11 +109,12 @@ impl MockClock {
         Some(step)
     }
 
-    /// The time left on each pending sleep, shortest first.
+    /// The time left on each pending sleep, shortest first. A [`Cleanup`](SleepKind::Cleanup) is
+    /// not counted as pending, and fires when time passes it.
     pub fn pending(&self) -> Vec<Duration> {
         let state = lock(&self.0);
-        let left = |(due, _): &(Instant, _)| due.saturating_duration_since(state.now);
-        let mut pending: Vec<_> = state.sleeps.values().map(left).collect();
+        let left = |sleep: &Pending| sleep.due.saturating_duration_since(state.now);
+        let mut pending: Vec<_> = state.listed().map(left).collect();
         pending.sort();
         pending
     }
@@ -114,7 +128,7 @@ impl MockClock {
     pub async fn until_sleeping(&self) {
         std::future::poll_fn(|cx| {
             let mut state = lock(&self.0);
-            if !state.sleeps.is_empty() {
+            if state.listed().next().is_some() {
                 return Poll::Ready(());
             }
             if !state.watchers.iter().any(|w| w.will_wake(cx.waker())) {
@@ -155,7 +169,8 @@ impl Clock for MockClock {
         }
         state.made += 1;
         let id = state.made;
-        state.sleeps.insert(id, (due, None));
+        let waker = None;
+        state.sleeps.insert(id, Pending { due, kind, waker });
         let watchers = std::mem::take(&mut state.watchers);
         drop(state);
         watchers.into_iter().for_each(Waker::wake);
@@ -190,7 +205,7 @@ impl Future for MockSleep {
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
         // Bound, so that it is dropped after the lock: a waker may own a task that owns a sleep.
         let _replaced = match lock(&self.clock.0).sleeps.get_mut(&self.id) {
-            Some((_, waker)) => waker.replace(cx.waker().clone()),
+            Some(sleep) => sleep.waker.replace(cx.waker().clone()),
             None => return Poll::Ready(()),
         };
         Poll::Pending

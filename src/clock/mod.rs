@@ -1,4 +1,5 @@
-//! Time and chance, both injectable. Nothing else in the crate reads either.
+//! Time and chance, both injectable. Only generated idempotency keys take their randomness from
+//! elsewhere: the operating system, so that a seed cannot make two of them equal.
 
 mod mock;
 mod random;
@@ -22,6 +23,8 @@ pub enum SleepKind {
     Wait,
     /// It races work in flight: a timeout, a deadline, the delay before a hedge.
     Timeout,
+    /// It frees a resource, and does not change when the request goes on.
+    Cleanup,
 }
 
 /// The source of time. The default is [`TokioClock`]; tests use [`MockClock`].

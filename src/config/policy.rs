@@ -6,8 +6,7 @@ use std::time::Duration;
 use super::value::{Keys, Setting, Value};
 use crate::budget::Budget;
 use crate::engine::Hedge;
-use crate::grpc::CODE_NAMES;
-use crate::http::Statuses;
+use crate::http::{CODE_NAMES, Statuses};
 use crate::layer::{BuildError, PolicyBuilder as Builder};
 use crate::schedule::Jitter;
 

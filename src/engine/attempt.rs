@@ -13,7 +13,7 @@ pub struct Attempt {
     pub role: Role,
     /// What came back.
     pub answer: Answer,
-    /// How that was classified, or `None` if the attempt had not ended.
+    /// How that was classified, or `None` if the attempt had not ended or was not seen.
     pub verdict: Option<Verdict>,
     /// How long it ran. `None` for a first attempt that nothing needed timed.
     pub duration: Option<Duration>,

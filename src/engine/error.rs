@@ -18,7 +18,15 @@ pub struct Error(Box<Inner>);
 struct Inner {
     report: Report,
     source: Option<BoxError>,
-    marked: bool,
+    reply: ReplyForm,
+}
+
+/// How to answer a caller in place of the missing response.
+#[derive(Clone, Copy, Default)]
+pub struct ReplyForm {
+    /// Whether to tell the receiver not to retry.
+    pub marked: bool,
+    pub grpc: bool,
 }
 
 impl Error {
@@ -26,7 +34,7 @@ impl Error {
         Self(Box::new(Inner {
             report,
             source,
-            marked: false,
+            reply: ReplyForm::default(),
         }))
     }
 
@@ -73,13 +81,8 @@ impl Error {
         &mut self.0.source
     }
 
-    /// Whether a response made from this error should tell its receiver not to retry.
-    pub(crate) fn is_marked(&self) -> bool {
-        self.0.marked
-    }
-
-    pub(crate) fn mark(&mut self) {
-        self.0.marked = true;
+    pub(crate) fn reply_mut(&mut self) -> &mut ReplyForm {
+        &mut self.0.reply
     }
 }
 

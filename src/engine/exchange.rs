@@ -24,6 +24,8 @@ pub enum Unread {
     Error,
     BodyPrefix,
     Body,
+    /// Nothing, but it cannot be handed over as it is.
+    Report,
 }
 
 impl Judgement {
@@ -111,6 +113,8 @@ pub struct Resend {
     pub number: u32,
     /// Time since the request began.
     pub elapsed: Duration,
+    /// Whether no other attempt is running, and none can follow.
+    pub is_final: bool,
 }
 
 pub type HookFuture<T> = Pin<Box<dyn Future<Output = Result<T, BoxError>> + Send>>;
@@ -142,6 +146,7 @@ pub trait Exchange {
     fn poll_settle(
         &self,
         rules: &Self::Rules,
+        number: u32,
         reply: &mut Reply<Self::Held>,
         judgement: &mut Judgement,
         cx: &mut Context<'_>,
@@ -169,7 +174,7 @@ pub trait Exchange {
         None
     }
 
-    fn advice(_held: &Self::Held, _wall: SystemTime) -> Advice {
+    fn advice(&self, _held: &Self::Held, _wall: SystemTime) -> Advice {
         Advice::default()
     }
 
@@ -178,11 +183,22 @@ pub trait Exchange {
         None
     }
 
-    /// Reads what it can of a failed response, and never waits.
-    fn drain(&mut self, _held: &mut Self::Held, _cx: &mut Context<'_>) {}
+    /// Frees what a request that is about to wait can do without.
+    fn shrink(&mut self) {}
+
+    /// Reads what it can of a failed response. Ready once that holds no connection.
+    fn poll_drain(&mut self, _: &Self::Rules, _: &mut Self::Held, _: &mut Context<'_>) -> Poll<()> {
+        Poll::Ready(())
+    }
+
+    /// Drops what has not been read of a failed response.
+    fn truncate(_held: &mut Self::Held) {}
 
     /// Notes that attempt `number` has failed. Its upload may still be running.
-    fn failed(&self, _number: u32) {}
+    fn failed(&mut self, _number: u32, _verdict: Verdict) {}
+
+    /// Keeps later requests off the connection of attempt `number`, if it is known and `may`.
+    fn retire_connection(&self, _number: u32, _may: impl FnOnce() -> bool) {}
 
     /// Where the request goes now, if that is what its bucket is chosen by.
     fn authority(&self) -> Option<&str> {
@@ -192,12 +208,22 @@ pub trait Exchange {
     /// Secures attempt `number`. Unless it is a hedge, earlier attempts lose their share.
     fn claim(&mut self, number: u32, role: Role) -> Result<Self::Claim, Halt>;
 
+    /// A hook that runs before [`hook`](Self::hook), and cannot edit the request.
+    fn notice(&self, _rules: &Self::Rules, _previous: Attempt) -> Option<HookFuture<()>> {
+        None
+    }
+
     fn hook(&self, rules: &Self::Rules, previous: Attempt) -> Option<HookFuture<Self::Edit>>;
 
     /// Makes the hook's result the request, for this attempt and the later ones.
     fn apply(&mut self, rules: &Self::Rules, edit: Self::Edit);
 
-    fn build(&mut self, claim: Self::Claim, resend: Resend) -> Option<Self::Request>;
+    fn build(
+        &mut self,
+        rules: &Self::Rules,
+        claim: Self::Claim,
+        resend: Resend,
+    ) -> Option<Self::Request>;
 
     /// Hands over a first-try success.
     fn pass(&mut self, response: Self::Response) -> Self::Ok;
@@ -208,6 +234,7 @@ pub trait Exchange {
         rules: &Self::Rules,
         number: u32,
         held: Self::Held,
+        answer: Answer,
         report: Option<&Report>,
     ) -> Self::Ok;
 

@@ -77,7 +77,7 @@ impl<F, H> Flight<F, H> {
             veto: match total {
                 Some(true) => Some(StopReason::TotalTimeout),
                 // Another attempt would have the inner layer start its retries over.
-                _ => self.inside.retried().then_some(StopReason::InnerLayer),
+                _ => self.inside.is_retrying().then_some(StopReason::InnerLayer),
             },
         })
     }
@@ -99,7 +99,7 @@ impl<F, H> Flight<F, H> {
                 Stage::First => first.as_mut().as_pin_mut(),
                 Stage::Sent(future) => Some(future.as_mut()),
                 Stage::Examining(reply, judgement) => {
-                    ready!(exchange.poll_settle(&route.rules, reply, judgement, cx));
+                    ready!(exchange.poll_settle(&route.rules, self.number, reply, judgement, cx));
                     return Poll::Ready(Landing {
                         reply: std::mem::replace(reply, Reply::Nothing),
                         judgement: *judgement,

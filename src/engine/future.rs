@@ -23,6 +23,8 @@ pub struct Call<X: Exchange> {
 
 pin_project! {
     /// A request with all its attempts. Dropping it stops everything.
+    ///
+    /// Its time limits count from its first poll. Polling it after it has finished panics.
     #[must_use = "futures do nothing unless polled"]
     pub struct ResponseFuture<T, F, X: Exchange> {
         #[pin]
@@ -46,17 +48,12 @@ enum State<F, X: Exchange> {
 impl<T, F, X: Exchange> ResponseFuture<T, F, X> {
     /// A call whose `first` attempt has been sent. `keep` makes the transport for later ones.
     #[inline(always)]
-    pub(crate) fn sent(
-        call: Call<X>,
-        started: Option<Instant>,
-        first: F,
-        keep: impl FnOnce() -> T,
-    ) -> Self {
+    pub(crate) fn sent(call: Call<X>, first: F, keep: impl FnOnce() -> T) -> Self {
         Self {
             transport: call.route.timing.resends().then(keep),
             first: Some(first),
             call,
-            started,
+            started: None,
             inside: Inside::default(),
             state: State::First(None),
         }
@@ -99,6 +96,9 @@ where
         if let (State::First(alarm), Some(first)) =
             (&mut *this.state, this.first.as_mut().as_pin_mut())
         {
+            if (X::ALWAYS_TIMED || call.route.is_timed) && this.started.is_none() {
+                *this.started = Some(call.route.now());
+            }
             let watch = Watch::start();
             let polled = first.poll(cx);
             watch.stop(this.inside);
@@ -142,11 +142,12 @@ where
         let (call, mut reply) = (this.call, Reply::of::<X, E>(result));
         let _ = call
             .exchange
-            .poll_settle(&call.route.rules, &mut reply, &mut judgement, cx);
+            .poll_settle(&call.route.rules, 1, &mut reply, &mut judgement, cx);
         let stage = match reply {
             Reply::Response(held) if judgement.is_success() => {
                 call.succeed(judgement.answer, *this.started, report);
-                return Poll::Ready(Ok(call.exchange.respond(&call.route.rules, 1, held, None)));
+                let (rules, answer) = (&call.route.rules, judgement.answer);
+                return Poll::Ready(Ok(call.exchange.respond(rules, 1, held, answer, None)));
             }
             reply => Stage::Examining(reply, judgement),
         };
@@ -164,7 +165,13 @@ where
     ) -> Poll<Result<X::Ok, X::Err>> {
         let mut this = self.project();
         let (State::Run(run), exchange) = (&mut *this.state, &mut this.call.exchange) else {
-            return Poll::Pending;
+            #[allow(
+                clippy::panic,
+                reason = "a bug in the caller, which would otherwise hang"
+            )]
+            {
+                panic!("`ResponseFuture` polled after it finished");
+            }
         };
         let halt = ready!(run.poll(this.first.as_mut(), this.transport, exchange, cx));
         let (output, finished) = run.finish(halt, exchange);
@@ -187,8 +194,8 @@ fn rebuilt<T, E>(result: Result<T, E>) -> Result<T, E> {
 
 /// How a call begins.
 pub enum Start<F, X: Exchange> {
-    /// Its first attempt goes out now, which is this time if anything needs to know.
-    Now(Option<Instant>),
+    /// Its first attempt goes out now.
+    Now,
     /// Its destination is cooling down.
     Later(Box<Run<F, X>>),
 }
@@ -196,13 +203,12 @@ pub enum Start<F, X: Exchange> {
 impl<X: Exchange> Call<X> {
     #[inline(always)]
     pub fn start<F>(&self) -> Start<F, X> {
-        let started = (X::ALWAYS_TIMED || self.route.is_timed).then(|| self.route.now());
         if self.route.timing.cooldown
-            && let Some(run) = started.and_then(|now| Run::cooling(self, now))
+            && let Some(run) = Run::cooling(self, self.route.now())
         {
             return Start::Later(run);
         }
-        Start::Now(started)
+        Start::Now
     }
 
     /// Ready when the first attempt has run into a timeout, or is due to be hedged.

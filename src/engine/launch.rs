@@ -4,12 +4,13 @@ use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
 
 use super::flight::{Flight, Stage};
+use super::nesting::Retrying;
 use super::observe::within;
 use super::run::Run;
 use super::{
     Answer, Attempt, BoxError, Call, EventKind, Exchange, Halt, HookFuture, Reply, Resend, Role,
 };
-use super::{Target, Transport, nesting};
+use super::{Target, Transport};
 use crate::budget::{Destination, Take, Ticket};
 use crate::clock::{SleepKind, after};
 use crate::schedule::StopReason;
@@ -17,6 +18,8 @@ use crate::schedule::StopReason;
 /// How far the next attempt has come.
 pub enum Next<X: Exchange> {
     Nothing,
+    /// The first attempt is held back by a cooldown, and the request has not been polled.
+    Unpolled,
     /// A hedge starts then, unless the attempts in flight end first.
     Hedge(Instant),
     /// A backoff or a cooldown ends then.
@@ -36,6 +39,7 @@ pub struct Staged<X: Exchange> {
     /// What the attempt before came to, unless this is the first.
     cause: Option<Answer>,
     claim: X::Claim,
+    notice: Option<HookFuture<()>>,
     hook: Option<HookFuture<X::Edit>>,
 }
 
@@ -53,8 +57,8 @@ impl<F, X: Exchange> Run<F, X> {
     pub(super) fn cooling(call: &Call<X>, now: Instant) -> Option<Box<Self>> {
         call.route.shared.ledger.cooling(call.destination, now)?;
         let mut run = Self::new(call, Some(now));
-        let wait = run.cooldown_left(now)?.unwrap_or_default();
-        run.wait(wait, now);
+        run.cooldown_left(now)?.ok();
+        run.next = Next::Unpolled;
         Some(run)
     }
 
@@ -68,13 +72,12 @@ impl<F, X: Exchange> Run<F, X> {
     where
         T: Transport<X::Request, Future = F, Error: Into<BoxError>>,
     {
-        if let Some(Reply::Response(held)) = self.best.as_mut().map(|best| &mut best.reply) {
-            exchange.drain(held, cx);
-        }
+        self.drain(exchange, cx);
         loop {
             let clock = &*self.route.shared.clock;
             match self.next {
                 Next::Nothing => return Poll::Pending,
+                Next::Unpolled => (self.started, self.next) = (clock.now(), Next::Due),
                 Next::Hedge(due) => {
                     ready!(self.timer.poll(clock, Some(due), SleepKind::Timeout, cx));
                     self.take_hedge_token()?;
@@ -109,6 +112,28 @@ impl<F, X: Exchange> Run<F, X> {
                 }
             }
         }
+    }
+
+    /// Reads the failed response, so that a request which waits holds no connection or stream.
+    fn drain(&mut self, exchange: &mut X, cx: &mut Context<'_>) {
+        const LONGEST: Duration = Duration::from_secs(1);
+        let Some(best) = &mut self.best else { return };
+        exchange.shrink();
+        let Reply::Response(held) = &mut best.reply else {
+            return;
+        };
+        if exchange
+            .poll_drain(&self.route.rules, held, cx)
+            .is_pending()
+        {
+            let clock = &*self.route.shared.clock;
+            let start = || clock.sleep_until(after(clock.now(), LONGEST), SleepKind::Cleanup);
+            if (best.drain_limit.get_or_insert_with(start).as_mut().poll(cx)).is_pending() {
+                return;
+            }
+            X::truncate(held);
+        }
+        best.drain_limit = None;
     }
 
     /// Begins a wait, and books it.
@@ -147,7 +172,11 @@ impl<F, X: Exchange> Run<F, X> {
     fn take_hedge_token(&mut self) -> Result<(), StopReason> {
         let now = self.route.now();
         self.admit(now)?;
-        if self.flights.iter().any(|flight| flight.inside.retried()) {
+        if self
+            .flights
+            .iter()
+            .any(|flight| flight.inside.is_retrying())
+        {
             return Err(StopReason::InnerLayer);
         }
         if self.cooldown_left(now).is_some() {
@@ -159,7 +188,7 @@ impl<F, X: Exchange> Run<F, X> {
             }
             self.hold = Hold::Token;
         }
-        nesting::note_retry();
+        self.retrying.get_or_insert_with(Retrying::begin);
         Ok(())
     }
 
@@ -227,12 +256,14 @@ impl<F, X: Exchange> Run<F, X> {
                 best.reply = Reply::Nothing;
             }
         }
+        let notice = previous.and_then(|previous| exchange.notice(&self.route.rules, *previous));
         let hook = previous.and_then(|previous| exchange.hook(&self.route.rules, *previous));
         let cause = previous.map(|previous| previous.answer);
         self.next = Next::Staged(Box::new(Staged {
             role,
             cause,
             claim,
+            notice,
             hook,
         }));
         Ok(())
@@ -249,6 +280,13 @@ impl<F, X: Exchange> Run<F, X> {
         T: Transport<X::Request, Error: Into<BoxError>>,
     {
         let mut poll_steps = || {
+            if let Next::Staged(staged) = &mut self.next
+                && let Some(notice) = &mut staged.notice
+            {
+                let result = ready!(notice.as_mut().poll(cx));
+                staged.notice = None;
+                result.map_err(|error| Halt::by(StopReason::HookFailed, error))?;
+            }
             if let Next::Staged(staged) = &mut self.next
                 && let Some(hook) = &mut staged.hook
             {
@@ -287,7 +325,13 @@ impl<F, X: Exchange> Run<F, X> {
         }
         let number = self.attempts() + 1;
         let elapsed = self.elapsed(now);
-        let request = exchange.build(staged.claim, Resend { number, elapsed });
+        let is_final = self.flights.is_empty() && number >= self.route.timing.schedule.max_attempts;
+        let resend = Resend {
+            number,
+            elapsed,
+            is_final,
+        };
+        let request = exchange.build(&self.route.rules, staged.claim, resend);
         let request = request.ok_or(StopReason::HookFailed)?;
         let attempt = Attempt::begun(number, role);
         let mut scope = None;
@@ -325,8 +369,8 @@ impl<F, X: Exchange> Run<F, X> {
     where
         T: Transport<X::Request>,
     {
-        // It may have been made ready, or be in line to be.
-        if let (Some(_), Some(transport)) = (self.route.timing.hedge, transport) {
+        // It may have been made ready, or be in line to be, even after a load shedder's refusal.
+        if let Some(transport) = transport {
             transport.release();
         }
         self.let_go(exchange.target());

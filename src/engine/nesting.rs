@@ -7,20 +7,33 @@ use std::cell::Cell;
 
 thread_local! {
     /// Counts this thread's requests: in the low half those that have given up for good, and in the
-    /// high half their retries.
+    /// high half those that are retrying. Only changes in the counts have a meaning.
     static COUNTS: Cell<u64> = const { Cell::new(0) };
 }
 
+const ONE_RETRYING: u64 = 1 << 32;
+
 pub fn note_giving_up() {
-    let counts = COUNTS.get();
-    COUNTS.set(counts >> 32 << 32 | u64::from((counts as u32).wrapping_add(1)));
+    COUNTS.set(COUNTS.get().wrapping_add(1));
 }
 
-pub fn note_retry() {
-    COUNTS.set(COUNTS.get().wrapping_add(1 << 32));
+/// Counts a request as retrying until it is dropped.
+pub struct Retrying(());
+
+impl Retrying {
+    pub fn begin() -> Self {
+        COUNTS.set(COUNTS.get().wrapping_add(ONE_RETRYING));
+        Self(())
+    }
 }
 
-/// What layers inside one attempt have done so far: the bits of the counts that changed.
+impl Drop for Retrying {
+    fn drop(&mut self) {
+        COUNTS.set(COUNTS.get().wrapping_sub(ONE_RETRYING));
+    }
+}
+
+/// What layers inside one attempt have done so far: how the counts changed while it was polled.
 #[derive(Clone, Copy, Default)]
 pub struct Inside(u64);
 
@@ -29,8 +42,8 @@ impl Inside {
         self.0 as u32 != 0
     }
 
-    pub fn retried(self) -> bool {
-        self.0 >> 32 != 0
+    pub fn is_retrying(self) -> bool {
+        (self.0 >> 32) as i32 > 0
     }
 }
 
@@ -45,6 +58,6 @@ impl Watch {
 
     #[inline]
     pub fn stop(self, inside: &mut Inside) {
-        inside.0 |= COUNTS.get() ^ self.0;
+        inside.0 = inside.0.wrapping_add(COUNTS.get().wrapping_sub(self.0));
     }
 }

@@ -60,6 +60,21 @@ impl Report {
         }
     }
 
+    /// For a failed response that carries no report.
+    pub(crate) fn unreported(answer: Answer) -> Self {
+        let attempt = Attempt {
+            answer,
+            ..Attempt::begun(1, Role::First)
+        };
+        Self::new(
+            vec![attempt],
+            1,
+            StopReason::Unreported,
+            None,
+            Duration::ZERO,
+        )
+    }
+
     /// How many attempts were made, hedges included.
     pub fn attempts(&self) -> u32 {
         self.history().last().map_or(0, |attempt| attempt.number)
@@ -110,14 +125,14 @@ impl Report {
         self.stop.outcome()
     }
 
-    /// Whether a layer further out must leave this result alone.
+    /// Whether the layer gave up on a transient failure, so that one further out must not start over.
     pub(crate) fn is_final(&self) -> bool {
-        use StopReason::{BudgetEmpty, HintTooLong, InnerLayer, ServerRefused, Unsafe};
-        self.attempts() > 1
-            || matches!(
-                self.stop,
-                BudgetEmpty | HintTooLong | ServerRefused | Unsafe | InnerLayer
-            )
+        use StopReason::*;
+        match self.stop {
+            Succeeded | Permanent | BodyFailed | Unreported => false,
+            BudgetEmpty | HintTooLong | ServerRefused | Unsafe | InnerLayer => true,
+            _ => self.attempts() > 1,
+        }
     }
 
     fn waits(&self) -> impl Iterator<Item = Duration> {
@@ -143,6 +158,9 @@ impl fmt::Display for Report {
         }
         if self.stop != StopReason::Succeeded {
             write!(f, ": {}", self.stop)?;
+            if self.stop == StopReason::Permanent && self.earlier_possibly_applied() {
+                f.write_str(" (another attempt may have taken effect)")?;
+            }
             if let Some(hint) = self.hint {
                 write!(f, " (the server asked for {hint:?})")?;
             }

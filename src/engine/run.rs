@@ -7,11 +7,11 @@ use std::time::{Duration, Instant};
 
 use super::flight::{Flight, Landing, Stage};
 use super::launch::{Hold, Next};
-use super::nesting::Inside;
+use super::nesting::{Inside, Retrying};
 use super::{Answer, Attempt, BoxError, Call, Error, ErrorKind, EventKind, Exchange, Glance, Halt};
 use super::{Judgement, Reply, Report, Role, Route, Target, Transport, causes, nesting};
 use crate::budget::Destination;
-use crate::clock::{Timer, after};
+use crate::clock::{Sleep, Timer, after};
 use crate::schedule::{Decision, Limit, Progress, StopReason, Verdict};
 
 /// Attempts fly in rounds: one attempt and its hedges. A success ends the request. Failures are
@@ -32,6 +32,9 @@ pub struct Run<F, X: Exchange> {
     pub(super) next: Next<X>,
     pub(super) timer: Timer,
     pub(super) hold: Hold,
+    pub(super) retrying: Option<Retrying>,
+    /// Whether the last attempt to end failed on a connection that the next may get too.
+    failed_on_connection: bool,
     /// Whether the first attempt's start is known.
     timed: bool,
     finished: bool,
@@ -52,6 +55,8 @@ pub(super) struct Best<H> {
     pub number: u32,
     pub reply: Reply<H>,
     judgement: Judgement,
+    /// Ends the reading of its body.
+    pub drain_limit: Option<Sleep>,
 }
 
 impl<F, X: Exchange> Run<F, X> {
@@ -70,6 +75,8 @@ impl<F, X: Exchange> Run<F, X> {
             next: Next::Nothing,
             timer: Timer::default(),
             hold: Hold::Nothing,
+            retrying: None,
+            failed_on_connection: false,
             timed: started.is_some(),
             finished: false,
         })
@@ -149,7 +156,7 @@ impl<F, X: Exchange> Run<F, X> {
         &mut self,
         index: usize,
         landing: Landing<X::Held>,
-        exchange: &X,
+        exchange: &mut X,
         now: Instant,
     ) -> Verdict {
         let Landing {
@@ -169,7 +176,8 @@ impl<F, X: Exchange> Run<F, X> {
             }
         }
         if judgement.verdict != Verdict::Success {
-            exchange.failed(flight.number);
+            exchange.failed(flight.number, judgement.verdict);
+            self.check_connection(exchange, flight.number, judgement, veto, now);
             if flight.inside.gave_up() || inner_report::<X>(&reply).is_some_and(Report::is_final) {
                 veto = Some(StopReason::InnerLayer);
             } else if exchange.obstacle() == Some(StopReason::BodyFailed) {
@@ -181,7 +189,7 @@ impl<F, X: Exchange> Run<F, X> {
             }
             self.veto = self.veto.or(veto);
             if let Reply::Response(held) = &reply {
-                self.heed(held, now);
+                self.heed(exchange, held, now);
             }
         }
         self.end(&flight, Some(judgement), exchange.target(), now);
@@ -189,6 +197,7 @@ impl<F, X: Exchange> Run<F, X> {
             number: flight.number,
             reply,
             judgement,
+            drain_limit: None,
         };
         if self.best.as_ref().is_none_or(|b| b.rank() <= best.rank()) {
             self.best = Some(best);
@@ -196,10 +205,36 @@ impl<F, X: Exchange> Run<F, X> {
         judgement.verdict
     }
 
+    /// Retires a connection that has gone silent, or that fails twice in a row.
+    fn check_connection(
+        &mut self,
+        exchange: &X,
+        number: u32,
+        judgement: Judgement,
+        veto: Option<StopReason>,
+        now: Instant,
+    ) {
+        let failed = judgement.verdict.is_transient()
+            && match judgement.answer {
+                // These are about the caller, and would be the same on any connection.
+                Answer::Status(401 | 409 | 429) => false,
+                Answer::Error(kind) => kind == ErrorKind::Refused || !kind.is_unsent(),
+                _ => true,
+            };
+        let again = std::mem::replace(&mut self.failed_on_connection, failed) && failed;
+        // A connection cannot time out more often than once in each timeout.
+        let silent = judgement.answer == Answer::Error(ErrorKind::Timeout)
+            && veto != Some(StopReason::TotalTimeout);
+        let ledger = &self.route.shared.ledger;
+        exchange.retire_connection(number, || {
+            silent || (again && ledger.may_retire(self.host(), now))
+        });
+    }
+
     /// Takes in what a failed response says about trying again.
-    fn heed(&mut self, held: &X::Held, now: Instant) {
+    fn heed(&mut self, exchange: &X, held: &X::Held, now: Instant) {
         let route = &*self.route;
-        let advice = X::advice(held, route.shared.clock.wall());
+        let advice = exchange.advice(held, route.shared.clock.wall());
         if advice.refused {
             self.veto.get_or_insert(StopReason::ServerRefused);
         }
@@ -271,7 +306,7 @@ impl<F, X: Exchange> Run<F, X> {
         if let Some(attempt) = self.history.get(best.number as usize - 1) {
             route.emit(exchange.target(), EventKind::Retrying { attempt, delay });
         }
-        nesting::note_retry();
+        self.retrying.get_or_insert_with(Retrying::begin);
         self.wait(delay, now);
         Ok(())
     }
@@ -301,7 +336,7 @@ impl<F, X: Exchange> Run<F, X> {
         halt: Halt,
         exchange: &mut X,
     ) -> (Result<X::Ok, X::Err>, Report) {
-        self.finished = true;
+        (self.finished, self.retrying) = (true, None);
         self.let_go(exchange.target());
         self.drop_flights(exchange.target());
         let (number, mut reply) =
@@ -317,20 +352,23 @@ impl<F, X: Exchange> Run<F, X> {
         let report = Report::new(history, number, halt.reason, hints.last, hints.cooldown);
         let route = &*self.route;
         route.emit(exchange.target(), EventKind::Finished(&report));
-        if halt.reason != StopReason::Succeeded && report.is_final() {
+        if report.is_final() {
             nesting::note_giving_up();
         }
         // A first-try success needs no report attached, and an inner layer's says it all.
         let passes_on = report.attempts() == 1
             && match halt.reason {
                 StopReason::Succeeded => hints.cooldown.is_zero(),
-                StopReason::InnerLayer => inner_report::<X>(&reply).is_some(),
+                StopReason::InnerLayer | StopReason::Permanent => {
+                    inner_report::<X>(&reply).is_some()
+                }
                 _ => false,
             };
         let output = match reply {
             Reply::Response(held) => {
+                let answer = report.decisive().map_or(Answer::Unanswered, |a| a.answer);
                 let report = (!passes_on).then_some(&report);
-                Ok(exchange.respond(&route.rules, number, held, report))
+                Ok(exchange.respond(&route.rules, number, held, answer, report))
             }
             Reply::Error(source) => {
                 let error = match source.downcast::<Error>() {

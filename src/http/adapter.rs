@@ -5,6 +5,7 @@ use std::task::{Context, Poll};
 use bytes::{Buf, Bytes};
 use http_body::{Frame, SizeHint};
 
+use super::in_memory::InMemory;
 use super::tape::{Reader, Source};
 use crate::engine::BoxError;
 
@@ -26,7 +27,7 @@ use crate::engine::BoxError;
 pub struct Body(pub(super) Kind);
 
 pub(super) enum Kind {
-    Memory(Bytes),
+    Memory(InMemory),
     Stream(Source),
     Replay(Reader),
 }
@@ -34,7 +35,7 @@ pub(super) enum Kind {
 impl Body {
     /// No body.
     pub const fn empty() -> Self {
-        Self(Kind::Memory(Bytes::new()))
+        Self(Kind::Memory(InMemory::new(Bytes::new())))
     }
 
     /// Any body, as a stream. Its size hint and trailers are kept.
@@ -66,8 +67,7 @@ impl http_body::Body for Body {
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
         match &mut self.0 {
-            Kind::Memory(bytes) if bytes.is_empty() => Poll::Ready(None),
-            Kind::Memory(bytes) => Poll::Ready(Some(Ok(Frame::data(std::mem::take(bytes))))),
+            Kind::Memory(bytes) => Pin::new(bytes).poll_frame(cx).map_err(Into::into),
             Kind::Stream(source) => source.as_mut().poll_frame(cx),
             Kind::Replay(reader) => Pin::new(reader).poll_frame(cx),
         }
@@ -75,7 +75,7 @@ impl http_body::Body for Body {
 
     fn is_end_stream(&self) -> bool {
         match &self.0 {
-            Kind::Memory(bytes) => bytes.is_empty(),
+            Kind::Memory(bytes) => bytes.is_end_stream(),
             Kind::Stream(source) => source.is_end_stream(),
             Kind::Replay(reader) => reader.is_end_stream(),
         }
@@ -83,7 +83,7 @@ impl http_body::Body for Body {
 
     fn size_hint(&self) -> SizeHint {
         match &self.0 {
-            Kind::Memory(bytes) => SizeHint::with_exact(bytes.len() as u64),
+            Kind::Memory(bytes) => bytes.size_hint(),
             Kind::Stream(source) => source.size_hint(),
             Kind::Replay(reader) => reader.size_hint(),
         }
@@ -100,7 +100,7 @@ macro_rules! from_memory {
     ($($source:ty),*) => {$(
         impl From<$source> for Body {
             fn from(bytes: $source) -> Self {
-                Self(Kind::Memory(bytes.into()))
+                Self(Kind::Memory(InMemory::new(bytes.into())))
             }
         }
     )*};

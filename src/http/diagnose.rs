@@ -3,107 +3,125 @@
 use std::error::Error as StdError;
 use std::io;
 
-use super::BoundRules;
+use super::libraries::Finding;
+use super::{BoundRules, error_text, grpc};
 use crate::engine::{Error, ErrorKind, Judgement, causes};
 use crate::schedule::Verdict;
 
-/// What one link in a chain of causes shows.
-#[derive(Clone, Copy, Debug)]
-pub enum Finding {
-    /// The causes below arose while connecting.
-    #[cfg_attr(not(feature = "hyper"), allow(dead_code))]
-    Connecting,
-    /// The causes below arose on a connection that was open.
-    #[cfg_attr(not(feature = "hyper"), allow(dead_code))]
-    Connected,
-    /// The call may have made several sends, and the causes below concern only the last. If they
-    /// show nothing, the error is this permanent one.
-    #[cfg_attr(not(feature = "reqwest"), allow(dead_code))]
-    Compound(Option<ErrorKind>),
-    Transient(ErrorKind),
-    Permanent(ErrorKind),
-    /// A response with this status was turned into an error.
-    #[cfg_attr(not(feature = "reqwest"), allow(dead_code))]
-    Status(u16),
-    /// So was one with this gRPC code.
-    #[cfg_attr(not(feature = "tonic"), allow(dead_code))]
-    Grpc(u8),
+/// What is known of a failed attempt, apart from its error.
+#[derive(Clone, Copy)]
+pub struct Evidence {
+    pub sends: Sends,
+    /// Whether the client itself polled the request's body.
+    pub body_polled: bool,
+    pub grpc: bool,
 }
 
-/// Knows the errors of one library. The flag says that the link arose while connecting.
-pub type Recogniser = fn(&(dyn StdError + 'static), bool) -> Option<Finding>;
+/// Whether an error that concerns one send speaks for the whole attempt.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Sends {
+    /// It does: a call of this service is one send.
+    One,
+    /// A trace shows no earlier send, so it does unless a service that we do not know wrapped it.
+    NoneSeen,
+    /// There is no trace, so it does only if it is a bare I/O error, which is the service's own.
+    Untraced,
+    /// It does not.
+    Unknown,
+}
 
-const BUILT_IN: &[Recogniser] = &[
-    #[cfg(feature = "hyper")]
-    hyper_error,
-    #[cfg(feature = "rustls")]
-    rustls_error,
-    tower_error,
-];
-
-/// Classifies `error`. `compound` says that the call is not known to be a single send.
-pub fn diagnose(error: &(dyn StdError + 'static), rules: &BoundRules, compound: bool) -> Judgement {
-    let mut judgement = recognise(error, rules, compound);
-    let classifier = rules.policy.classify_error.as_ref();
-    if let Some(verdict) = classifier.and_then(|classify| classify(error)) {
-        judgement.verdict = verdict;
-        judgement.healthy &= !verdict.is_transient();
-    }
-    judgement
+/// Classifies `error`.
+pub fn diagnose(
+    error: &(dyn StdError + 'static),
+    rules: &BoundRules,
+    evidence: Evidence,
+) -> Judgement {
+    let judgement = recognise(error, rules, evidence);
+    rules.policy.reclassify_error(error, judgement)
 }
 
 fn recognise(
     error: &(dyn StdError + 'static),
     rules: &BoundRules,
-    mut compound: bool,
+    mut evidence: Evidence,
 ) -> Judgement {
-    let (mut connecting, mut connected) = (false, false);
-    // What the error is if no deeper cause says better.
+    let (mut connecting, mut connected, mut unstarted) = (false, false, false);
+    // Whether an error that we do not know stands above the ones that say something.
+    let mut wrapped = false;
+    let speaks_for_attempt = |wrapped: bool| match evidence.sends {
+        Sends::One => true,
+        Sends::NoneSeen => !wrapped,
+        Sends::Untraced => !wrapped && error.is::<io::Error>(),
+        Sends::Unknown => false,
+    };
+    // What the error is if no deeper cause says better, and whether it is transient.
     let mut found = (ErrorKind::Other, true);
-    for cause in causes(error) {
+    let mut grpc_code = grpc::UNAVAILABLE;
+    let mut chain = causes(error).peekable();
+    while let Some(cause) = chain.next() {
         if let Some(inner) = cause.downcast_ref::<Error>() {
-            return of_inner_layer(inner, compound && !rules.policy.sends_once);
+            return of_inner_layer(inner, speaks_for_attempt(wrapped));
         }
-        let mut recognisers = rules.layer.recognisers.iter().chain(BUILT_IN);
-        match recognisers.find_map(|recognise| recognise(cause, connecting)) {
-            Some(Finding::Connecting) => (connecting, found) = (true, (ErrorKind::Connect, true)),
-            Some(Finding::Connected) if connecting => {}
-            Some(Finding::Connected) => (connected, found) = (true, (ErrorKind::Reset, true)),
-            Some(Finding::Compound(otherwise)) => {
-                compound = true;
-                found = otherwise.map_or(found, |kind| (kind, false));
+        let mut recognisers = rules.layer.libraries.recognisers.iter();
+        let finding = (recognisers.find_map(|recognise| recognise(cause, connecting)))
+            .or_else(|| tower_error(cause))
+            .or_else(|| error_text::recognise(cause, connecting));
+        let Some(finding) = finding else {
+            match io_error(cause, connecting, connected) {
+                Some(io) => found = io,
+                None => {
+                    wrapped |= chain.peek().is_some() && !(connecting || connected || unstarted)
+                }
             }
-            Some(Finding::Status(status)) => return rules.policy.classify_status(status),
-            Some(Finding::Grpc(code)) => return rules.policy.classify_grpc(code),
-            Some(Finding::Transient(kind)) => {
-                found = (kind, true);
+            continue;
+        };
+        match finding {
+            Finding::Transparent => {}
+            Finding::FromGrpc => (evidence.grpc, wrapped) = (true, true),
+            Finding::Connecting => (connecting, found) = (true, (ErrorKind::Connect, true)),
+            Finding::Unstarted => (unstarted, found) = (true, (ErrorKind::Refused, true)),
+            Finding::Connected if connecting => {}
+            Finding::Connected => (connected, found) = (true, (ErrorKind::Reset, true)),
+            Finding::PermanentUnlessCaused(kind) => (wrapped, found) = (true, (kind, false)),
+            Finding::Status(status) => return rules.policy.classify_status(status),
+            Finding::Grpc(code) => return rules.policy.classify_grpc(code),
+            // hyper also gives a GOAWAY to a request that it has just queued and will still send,
+            // but then it drops the body without polling it.
+            Finding::GoAway if evidence.body_polled => found = (ErrorKind::Refused, true),
+            Finding::GoAway => found = (ErrorKind::Reset, true),
+            Finding::StreamReset(reason) => {
+                (grpc_code, found) = (grpc::code_of_reset(reason), (ErrorKind::Reset, true))
+            }
+            Finding::Transient(kind) | Finding::Permanent(kind) => {
+                found = (kind, matches!(finding, Finding::Transient(_)));
                 break;
             }
-            Some(Finding::Permanent(kind)) => {
-                found = (kind, false);
-                break;
-            }
-            None => found = io_error(cause, connecting, connected).unwrap_or(found),
         }
     }
-    let (kind, transient) = found;
-    let unsent = (connecting || kind.is_unsent()) && (!compound || rules.policy.sends_once);
-    let verdict = match (transient, unsent) {
-        (false, _) => Verdict::Permanent,
-        (true, false) => Verdict::Transient,
-        (true, true) => Verdict::NotApplied,
+    let (kind, transient) = match found {
+        (ErrorKind::Reset, true) if unstarted => (ErrorKind::Refused, true),
+        found => found,
     };
-    Judgement::error(verdict, kind)
+    let unsent = (connecting || unstarted || kind.is_unsent()) && speaks_for_attempt(wrapped);
+    match (transient, unsent) {
+        (false, _) => Judgement::error(Verdict::Permanent, kind),
+        (true, true) => Judgement::error(Verdict::NotApplied, kind),
+        // gRPC gives a broken stream a status code, and the route says which codes to retry.
+        (true, false) if evidence.grpc && kind == ErrorKind::Reset => {
+            Judgement::error(rules.policy.classify_grpc(grpc_code).verdict, kind)
+        }
+        (true, false) => Judgement::error(Verdict::Transient, kind),
+    }
 }
 
 /// A layer further in has classified the error already, and knew more about it.
-fn of_inner_layer(inner: &Error, compound: bool) -> Judgement {
+fn of_inner_layer(inner: &Error, speaks_for_attempt: bool) -> Judgement {
     let Some(attempt) = inner.report().decisive() else {
         return Judgement::error(Verdict::Permanent, ErrorKind::Other);
     };
-    let doubtful = compound || inner.report().earlier_possibly_applied();
+    let unsent = speaks_for_attempt && !inner.report().earlier_possibly_applied();
     let verdict = match attempt.verdict {
-        Some(Verdict::NotApplied) if !doubtful => Verdict::NotApplied,
+        Some(Verdict::NotApplied) if unsent => Verdict::NotApplied,
         Some(Verdict::Permanent) => Verdict::Permanent,
         _ => Verdict::Transient,
     };
@@ -134,97 +152,11 @@ fn io_error(
     })
 }
 
-fn tower_error(cause: &(dyn StdError + 'static), _: bool) -> Option<Finding> {
+fn tower_error(cause: &(dyn StdError + 'static)) -> Option<Finding> {
     if cause.is::<tower::load_shed::error::Overloaded>() {
         return Some(Finding::Transient(ErrorKind::Overloaded));
     }
     let elapsed =
         cause.is::<tower::timeout::error::Elapsed>() || cause.is::<tokio::time::error::Elapsed>();
     elapsed.then_some(Finding::Transient(ErrorKind::Timeout))
-}
-
-#[cfg(feature = "hyper")]
-fn hyper_error(cause: &(dyn StdError + 'static), connecting: bool) -> Option<Finding> {
-    use Finding::{Connected, Connecting, Permanent, Transient};
-
-    if let Some(error) = cause.downcast_ref::<hyper_util::client::legacy::Error>() {
-        if error.is_connect() {
-            return Some(Connecting);
-        }
-        // Its kinds are private. Those for a request it cannot send show as `User…`.
-        let unusable = error.source().is_none() && error.to_string().contains("(User");
-        return unusable.then_some(Permanent(ErrorKind::Request));
-    }
-    if let Some(error) = cause.downcast_ref::<hyper::Error>() {
-        // HTTP/1 cancels only requests that it has not begun, and gives the connection's own error
-        // as the cause. HTTP/2 can cancel one that it has queued, and the two share no other sign.
-        let unstarted = |why: &(dyn StdError + 'static)| {
-            why.is::<hyper::Error>() || why.to_string() == "connection was not ready"
-        };
-        return Some(if error.is_user() {
-            // Anything deeper belongs to the request body, which may have a connection of its own.
-            Permanent(ErrorKind::Request)
-        } else if error.is_canceled() && error.source().is_some_and(unstarted) {
-            Transient(ErrorKind::Refused)
-        } else if error.is_timeout() {
-            Transient(ErrorKind::Timeout)
-        } else {
-            Connected
-        });
-    }
-    if let Some(error) = cause.downcast_ref::<h2::Error>() {
-        // Only streams above the server's last-processed id get its GOAWAY as their error.
-        return Some(match error.reason().filter(|_| error.is_remote()) {
-            Some(h2::Reason::NO_ERROR) if error.is_go_away() => Transient(ErrorKind::Refused),
-            Some(_) if error.is_go_away() => Permanent(ErrorKind::Refused),
-            Some(h2::Reason::REFUSED_STREAM) => Transient(ErrorKind::Refused),
-            _ => Connected,
-        });
-    }
-    // The connectors' own errors are not exported, so only their text tells them apart.
-    let text = connecting.then(|| cause.to_string())?;
-    let bad_url = ["invalid URL", "unsupported scheme", "missing scheme"];
-    if text.starts_with("dns error") {
-        Some(Transient(ErrorKind::Dns))
-    } else if bad_url.iter().any(|start| text.starts_with(start)) {
-        Some(Permanent(ErrorKind::Request))
-    } else {
-        None
-    }
-}
-
-#[cfg(feature = "rustls")]
-fn rustls_error(cause: &(dyn StdError + 'static), connecting: bool) -> Option<Finding> {
-    use rustls::{AlertDescription as Alert, Error as Tls};
-
-    let error = cause.downcast_ref::<Tls>()?;
-    let passing = matches!(
-        error,
-        Tls::DecryptError
-            | Tls::AlertReceived(
-                Alert::BadRecordMac
-                    | Alert::CloseNotify
-                    | Alert::InternalError
-                    | Alert::UserCanceled
-            )
-    );
-    // TLS 1.3 refuses a client's certificate only after the handshake seemed to have worked.
-    let refusal = matches!(
-        error,
-        Tls::AlertReceived(
-            Alert::AccessDenied
-                | Alert::BadCertificate
-                | Alert::CertificateExpired
-                | Alert::CertificateRequired
-                | Alert::CertificateRevoked
-                | Alert::CertificateUnknown
-                | Alert::UnknownCA
-                | Alert::UnsupportedCertificate
-        )
-    );
-    Some(match (connecting, passing, refusal) {
-        (true, true, _) => Finding::Transient(ErrorKind::Tls),
-        (true, false, _) | (false, _, true) => Finding::Permanent(ErrorKind::Tls),
-        (false, _, false) => Finding::Transient(ErrorKind::Reset),
-    })
 }

@@ -1,12 +1,15 @@
+use std::mem::take;
 use std::sync::Arc;
 
 use bytes::Bytes;
 use http_body_util::combinators::{BoxBody, UnsyncBoxBody};
 use http_body_util::{BodyExt, Empty, Full};
 
+use super::Body;
 use super::adapter::Kind;
+use super::memory::Charge;
 use super::tape::{Reader, Recording};
-use super::{Body, BoundRules, Dialect, Http};
+use super::trace::Trace;
 use crate::engine::{BoxError, Halt, Role};
 use crate::schedule::StopReason;
 
@@ -20,36 +23,49 @@ pub type BodyFactory = Arc<dyn Fn() -> Result<Body, BoxError> + Send + Sync>;
 /// It is implemented for `Full`, `Empty`, `String`, boxed bodies with a boxed error, [`Body`] and,
 /// with their features, the bodies of axum, reqwest and tonic. Any other goes through
 /// [`Body::wrap`]. It cannot be implemented outside this crate.
+///
+/// ```compile_fail,E0277
+/// struct Mine;
+/// impl tower_reprise::RequestBody for Mine {}
+/// ```
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is not a request body that can be sent again",
     label = "this body cannot be rebuilt for a retry",
     note = "make the inner service take `tower_reprise::Body`, and send `request.map(tower_reprise::Body::wrap)`",
     note = "for the body type of axum, reqwest or tonic, turn on the tower-reprise feature of that name"
 )]
-pub trait RequestBody: Sized {
-    #[doc(hidden)]
-    type Dialect: Dialect;
+pub trait RequestBody: Repeat {}
 
+#[diagnostic::do_not_recommend]
+impl<B: Repeat> RequestBody for B {}
+
+/// The methods of [`RequestBody`]. It is not exported, which seals that trait.
+pub trait Repeat: Sized {
     /// The same body again, if it is in memory.
-    #[doc(hidden)]
-    fn share(&mut self) -> Option<Self> {
-        None
-    }
+    fn share(&mut self, guard: Guard<'_>) -> Option<Self>;
 
     /// Takes out a body that could not be shared.
-    #[doc(hidden)]
     fn take_stream(&mut self) -> Option<(Body, Rebuild<Self>)> {
         None
     }
 }
 
+/// What the copy of a body should do to keep its request from running twice.
+pub enum Guard<'a> {
+    /// Nothing: the request is safe to repeat.
+    None,
+    /// Keep the client from resending it, where that changes nothing else.
+    Unsafe,
+    /// The same, and note in the attempt's trace when it is polled. The client is bare and follows
+    /// no redirects, so it does not need the bytes in memory.
+    Watch(&'a mut Option<Arc<Trace>>),
+}
+
 macro_rules! in_memory {
     ($([$($bounds:tt)*] $body:ty),*) => {$(
-        impl<$($bounds)*> RequestBody for $body {
-            type Dialect = Http;
-
+        impl<$($bounds)*> Repeat for $body {
             #[inline]
-            fn share(&mut self) -> Option<Self> {
+            fn share(&mut self, _: Guard<'_>) -> Option<Self> {
                 Some(self.clone())
             }
         }
@@ -60,16 +76,14 @@ in_memory!([D: Clone] Full<D>, [D] Empty<D>, [] String);
 
 macro_rules! boxed {
     ($($body:ident),*) => {$(
-        impl RequestBody for $body<Bytes, BoxError> {
-            type Dialect = Http;
-
-            fn share(&mut self) -> Option<Self> {
+        impl Repeat for $body<Bytes, BoxError> {
+            fn share(&mut self, _: Guard<'_>) -> Option<Self> {
                 let empty = || Self::new(Empty::new().map_err(Into::into));
                 http_body::Body::is_end_stream(self).then(empty)
             }
 
             fn take_stream(&mut self) -> Option<(Body, Rebuild<Self>)> {
-                Some((Body::wrap(std::mem::take(self)), Self::new))
+                Some((Body::wrap(take(self)), Self::new))
             }
         }
     )*};
@@ -77,19 +91,17 @@ macro_rules! boxed {
 
 boxed!(BoxBody, UnsyncBoxBody);
 
-impl RequestBody for Body {
-    type Dialect = Http;
-
+impl Repeat for Body {
     #[inline]
-    fn share(&mut self) -> Option<Self> {
+    fn share(&mut self, guard: Guard<'_>) -> Option<Self> {
         match &self.0 {
-            Kind::Memory(bytes) => Some(bytes.clone().into()),
+            Kind::Memory(bytes) => Some(Self(Kind::Memory(bytes.share(guard)))),
             _ => None,
         }
     }
 
     fn take_stream(&mut self) -> Option<(Body, Rebuild<Self>)> {
-        Some((std::mem::take(self), |reader| Self(Kind::Replay(reader))))
+        Some((take(self), |reader| Self(Kind::Replay(reader))))
     }
 }
 
@@ -99,7 +111,7 @@ impl RequestBody for Body {
 /// for a body with a boxed error when it checks whether an `async` block is `Send`.
 pub enum KeptBody<B> {
     Nothing,
-    Shared(B, fn(&mut B) -> Option<B>),
+    Shared(B, fn(&mut B, Guard<'_>) -> Option<B>),
     Recorded(Box<Recorded<B>>),
 }
 
@@ -110,23 +122,19 @@ pub struct Recorded<B> {
 }
 
 impl<B: RequestBody> KeptBody<B> {
-    /// Keeps `body`, and leaves the first attempt's in its place.
+    /// Keeps `body` if it is in memory, and leaves the first attempt's copy in its place.
     #[inline(always)]
-    pub fn keep(body: &mut B, rules: &BoundRules, factory: Option<&BodyFactory>) -> Self {
-        match body.share() {
-            Some(shared) => Self::Shared(shared, B::share),
-            None => Self::record(body, rules, factory),
-        }
+    pub fn share(body: &mut B, guard: Guard<'_>) -> Option<Self> {
+        let first = body.share(guard)?;
+        Some(Self::Shared(std::mem::replace(body, first), B::share))
     }
 
-    fn record(body: &mut B, rules: &BoundRules, factory: Option<&BodyFactory>) -> Self {
+    /// Starts to record `body`, and leaves the first attempt's reader in its place.
+    pub fn record(body: &mut B, charge: Charge, factory: Option<&BodyFactory>) -> Self {
         let Some((stream, rebuild)) = body.take_stream() else {
             return Self::Nothing;
         };
-        // What a factory can make again need not be kept.
-        let limit = factory.map_or(rules.policy.replay_limit, |_| 0);
-        let memory = rules.layer.memory.clone();
-        let (recording, reader) = Recording::new(stream.into_source(), 1, limit, memory);
+        let (recording, reader) = Recording::new(stream.into_source(), 1, charge);
         *body = rebuild(reader);
         Self::Recorded(Box::new(Recorded {
             recording,
@@ -139,16 +147,14 @@ impl<B: RequestBody> KeptBody<B> {
 impl<B> KeptBody<B> {
     /// Why the body cannot be sent again, if so.
     pub fn obstacle(&self) -> Option<StopReason> {
-        let Self::Recorded(recorded) = self else {
-            return None;
-        };
-        let remade = |why: &_| *why == StopReason::BodyTooLarge && recorded.factory.is_some();
-        recorded.recording.obstacle().filter(|why| !remade(why))
+        let remade = |why: &_| *why == StopReason::BodyTooLarge && self.has_factory();
+        self.recording()?.obstacle().filter(|why| !remade(why))
     }
 
-    pub fn demote(&self, number: u32) {
-        if let Self::Recorded(recorded) = self {
-            recorded.recording.demote(number);
+    pub fn recording(&self) -> Option<&Recording> {
+        match self {
+            Self::Recorded(recorded) => Some(&recorded.recording),
+            _ => None,
         }
     }
 
@@ -156,11 +162,11 @@ impl<B> KeptBody<B> {
         matches!(self, Self::Recorded(recorded) if recorded.factory.is_some())
     }
 
-    /// The body for attempt `number`.
-    pub fn again(&mut self, number: u32, role: Role) -> Result<B, Halt> {
+    /// The stream for attempt `number`, or `None` for a body in memory, which is always at hand.
+    pub fn claim(&mut self, number: u32, role: Role) -> Result<Option<B>, Halt> {
         let recorded = match self {
             Self::Nothing => return Err(StopReason::BodyTooLarge.into()),
-            Self::Shared(body, share) => return share(body).ok_or(StopReason::BodyTooLarge.into()),
+            Self::Shared(..) => return Ok(None),
             Self::Recorded(recorded) => &mut **recorded,
         };
         let replayed = recorded.recording.replay(number, role == Role::Hedge);
@@ -171,7 +177,15 @@ impl<B> KeptBody<B> {
             }
             (replayed, _) => replayed?,
         };
-        Ok((recorded.rebuild)(reader))
+        Ok(Some((recorded.rebuild)(reader)))
+    }
+
+    /// A copy of a body in memory.
+    pub fn copy(&mut self, guard: Guard<'_>) -> Option<B> {
+        match self {
+            Self::Shared(body, share) => share(body, guard),
+            _ => None,
+        }
     }
 
     /// Lets go of what is kept. Only the upload of `winner` goes on.

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use http::request::Parts;
 use http::{HeaderMap, StatusCode};
 
-use super::{Recogniser, ReplayMemory, Statuses};
+use super::grpc::UNAVAILABLE;
+use super::{Libraries, Memory, Statuses};
 use crate::engine::{Answer, Attempt, HookFuture, Judgement};
 use crate::schedule::Verdict;
 
@@ -23,7 +24,7 @@ pub struct Rules {
     pub idempotent: Option<bool>,
     pub trust_keys: Option<bool>,
     pub generate_key: bool,
-    pub sends_once: bool,
+    pub sends_once: Option<bool>,
     pub replay_limit: usize,
     pub buffer_limit: Option<usize>,
     pub classify_head: Option<Arc<HeadClassifier>>,
@@ -34,7 +35,6 @@ pub struct Rules {
 
 impl Rules {
     pub fn classify_grpc(&self, code: u8) -> Judgement {
-        const UNAVAILABLE: u8 = 14;
         let transient = match self.grpc_codes {
             0 => code == UNAVAILABLE,
             listed => listed
@@ -47,6 +47,27 @@ impl Rules {
             _ => Verdict::Permanent,
         };
         Judgement::answered(verdict, Answer::Grpc(code))
+    }
+
+    /// `judgement`, unless the user's classifier has a verdict on `error`.
+    pub fn reclassify_error(
+        &self,
+        error: &(dyn StdError + 'static),
+        mut judgement: Judgement,
+    ) -> Judgement {
+        let classifier = self.classify_error.as_ref();
+        if let Some(verdict) = classifier.and_then(|classify| classify(error)) {
+            judgement.verdict = verdict;
+            judgement.healthy &= !verdict.is_transient();
+        }
+        judgement
+    }
+
+    /// Whether the user's code may declare any result not applied.
+    pub fn has_classifier(&self) -> bool {
+        self.classify_head.is_some()
+            || self.classify_body.is_some()
+            || self.classify_error.is_some()
     }
 
     #[inline]
@@ -76,8 +97,9 @@ pub struct Boundary {
     /// Whether keys count on routes that do not say.
     pub trust_keys: bool,
     pub mark_exhausted: bool,
-    pub memory: Arc<ReplayMemory>,
-    pub recognisers: &'static [Recogniser],
+    pub request_memory: Arc<Memory>,
+    pub response_memory: Arc<Memory>,
+    pub libraries: &'static Libraries,
 }
 
 /// A route's rules, in its layer.

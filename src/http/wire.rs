@@ -5,21 +5,20 @@ use bytes::Bytes;
 use http::{HeaderMap, Request, Response, StatusCode};
 use http_body::Body;
 
-use super::{Dialect, RequestBody, ResponseBody, hint};
+use super::{ResponseBody, grpc, hint};
 use crate::engine::{Answer, Error, Report};
 
 /// The request and response types of one library, and how they map to those of `http`.
 pub trait Wire {
     type Request;
     type Outgoing;
-    type Dialect: Dialect;
     type Response;
     type Incoming: Body<Data = Bytes>;
     type Ok;
     type Err;
 
-    /// Whether one call may send several requests, as a client that follows redirects does.
-    const COMPOUND: bool = false;
+    /// Whether the client follows redirects unless it is told not to.
+    const REDIRECTS: bool = false;
     /// Whether the requests come from callers, who choose the authority and the key.
     const SERVES: bool = false;
 
@@ -40,11 +39,11 @@ pub trait Wire {
     fn fail(error: Error) -> Result<Self::Ok, Self::Err>;
 }
 
-/// The types of `http` themselves, in dialect `D` and with errors of type `E`.
-pub struct HttpWire<B, D, R, E>(PhantomData<fn(B, D, R, E)>);
+/// The types of `http` themselves, with errors of type `E`.
+pub struct HttpWire<B, R, E>(PhantomData<fn(B, R, E)>);
 
-pub type ClientWire<B, R> = HttpWire<B, <B as RequestBody>::Dialect, R, Error>;
-pub type ServerWire<B, R> = HttpWire<B, <B as RequestBody>::Dialect, R, Infallible>;
+pub type ClientWire<B, R> = HttpWire<B, R, Error>;
+pub type ServerWire<B, R> = HttpWire<B, R, Infallible>;
 
 /// How one side of a connection reports that there is no response.
 pub trait Side: Sized {
@@ -69,10 +68,9 @@ impl Side for Infallible {
     }
 }
 
-impl<B, D: Dialect, R: Body<Data = Bytes>, E: Side> Wire for HttpWire<B, D, R, E> {
+impl<B, R: Body<Data = Bytes>, E: Side> Wire for HttpWire<B, R, E> {
     type Request = Request<B>;
     type Outgoing = B;
-    type Dialect = D;
     type Response = Response<R>;
     type Incoming = R;
     type Ok = Response<ResponseBody<R>>;
@@ -106,19 +104,37 @@ impl<B, D: Dialect, R: Body<Data = Bytes>, E: Side> Wire for HttpWire<B, D, R, E
 
 impl Error {
     /// What a gateway answers in place of the missing response: an empty 504 after a timeout, and
-    /// an empty 502 otherwise. It carries the report, and the layer's exhaustion marker.
-    pub fn into_response<B: Default>(self) -> Response<B> {
-        let mut response = Response::new(B::default());
-        *response.status_mut() = if self.is_timeout() {
-            StatusCode::GATEWAY_TIMEOUT
-        } else {
-            StatusCode::BAD_GATEWAY
-        };
-        if self.is_marked() {
-            hint::mark(response.headers_mut());
+    /// an empty 502 otherwise. A gRPC call gets `DEADLINE_EXCEEDED` or `UNAVAILABLE` instead. It
+    /// carries the report, and the layer's exhaustion marker.
+    pub fn into_response<B: Default>(mut self) -> Response<B> {
+        let (mut response, form) = (Response::new(B::default()), *self.reply_mut());
+        match (form.grpc, self.is_timeout()) {
+            (true, timed_out) => *response.headers_mut() = grpc::failure_headers(timed_out),
+            (false, true) => *response.status_mut() = StatusCode::GATEWAY_TIMEOUT,
+            (false, false) => *response.status_mut() = StatusCode::BAD_GATEWAY,
+        }
+        if form.marked {
+            mark_exhausted(response.headers_mut(), form.grpc);
         }
         response.extensions_mut().insert(self.report().clone());
         response
+    }
+}
+
+/// Tells the receiver not to retry, in the way that its protocol has for that.
+pub fn mark_exhausted(headers: &mut HeaderMap, is_grpc: bool) {
+    if is_grpc {
+        grpc::mark_exhausted(headers);
+    } else {
+        hint::mark_exhausted(headers);
+    }
+}
+
+/// The failure that a response shows by itself, if any.
+pub fn failure(status: StatusCode, headers: &HeaderMap) -> Option<Answer> {
+    match grpc::stated_code(headers) {
+        Some(code @ 1..) => Some(Answer::Grpc(code)),
+        _ => (status.as_u16() >= 400).then_some(Answer::Status(status.as_u16())),
     }
 }
 
@@ -127,19 +143,23 @@ pub trait Reported {
     /// What it took to get this response.
     ///
     /// The report is in the response's extensions, except after a first-try success, where nothing
-    /// is attached and the report made here has no duration.
+    /// is attached and the report made here has no duration. A failure that carries no report, such
+    /// as one that never passed the layer, gives [`Unreported`](crate::StopReason::Unreported).
     fn report(&self) -> Report;
 }
 
 impl<B> Reported for Response<B> {
     fn report(&self) -> Report {
-        Report::of(self.status(), self.extensions())
+        Report::of(self.status(), self.headers(), self.extensions())
     }
 }
 
 impl Report {
-    pub(crate) fn of(status: StatusCode, extensions: &http::Extensions) -> Self {
-        let first_try = || Self::first_try(Answer::Status(status.as_u16()), None);
-        extensions.get().cloned().unwrap_or_else(first_try)
+    pub(crate) fn of(status: StatusCode, headers: &HeaderMap, attached: &http::Extensions) -> Self {
+        let unattached = || match failure(status, headers) {
+            Some(answer) => Self::unreported(answer),
+            None => Self::first_try(Answer::Status(status.as_u16()), None),
+        };
+        attached.get().cloned().unwrap_or_else(unattached)
     }
 }

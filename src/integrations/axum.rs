@@ -1,14 +1,13 @@
-use axum_core::response::{IntoResponse, Response};
+use axum::extract::OriginalUri;
+use axum::response::{IntoResponse, Response};
 use http_body::Body as _;
 
 use crate::engine::Error;
-use crate::http::{Body, Http, Rebuild, RequestBody};
+use crate::http::{Body, Guard, Rebuild, Repeat};
 
-impl RequestBody for axum_core::body::Body {
-    type Dialect = Http;
-
+impl Repeat for axum::body::Body {
     #[inline]
-    fn share(&mut self) -> Option<Self> {
+    fn share(&mut self, _: Guard<'_>) -> Option<Self> {
         self.is_end_stream().then(Self::empty)
     }
 
@@ -22,4 +21,8 @@ impl IntoResponse for Error {
     fn into_response(self) -> Response {
         Self::into_response(self)
     }
+}
+
+pub fn original_path(extensions: &http::Extensions) -> Option<&str> {
+    Some(extensions.get::<OriginalUri>()?.path())
 }

@@ -1,15 +1,17 @@
+use std::any::TypeId;
 use std::error::Error as StdError;
 use std::mem::{replace, take};
 use std::pin::Pin;
 use std::task::{Context, Poll, Waker};
 
+use bytes::Bytes;
 use http::{HeaderMap, StatusCode};
 use http_body::Body as _;
 use reqwest::{Request, RequestBuilder, Response, ResponseBuilderExt};
 use tower::{Layer, Service};
 
 use crate::engine::{BoxError, Call, Error, ErrorKind, Report};
-use crate::http::{Body, Finding, Http, HttpExchange, Rebuild, Reported, RequestBody};
+use crate::http::{Body, Finding, Guard, HttpExchange, InMemory, Rebuild, Repeat, Reported};
 use crate::http::{ResponseBody, Wire};
 use crate::layer::{Client, Override, Protocol, RetryLayer, Table, begin_http};
 use crate::schedule::StopReason;
@@ -18,8 +20,11 @@ use crate::schedule::StopReason;
 ///
 /// reqwest follows redirects inside one call, so a connect error does not prove that a POST was
 /// never sent. To have those retried, build the client with `redirect::Policy::none()` and give the
-/// policy [`sends_once`](crate::PolicyBuilder::sends_once). reqwest also resends refused HTTP/2
-/// streams by itself, unseen by the report; `retry(reqwest::retry::never())` stops that.
+/// policy [`sends_once`](crate::PolicyBuilder::sends_once).
+///
+/// reqwest also resends a request by itself after an HTTP/2 GOAWAY, and that request may have run.
+/// The layer prevents this for an unsafe request, unless it has a body in memory and may have to
+/// follow a redirect with it. `retry(reqwest::retry::never())` on the client prevents it for all.
 ///
 /// ```no_run
 /// use tower_reprise::{Policy, RequestBuilderExt, RetryLayer};
@@ -81,7 +86,7 @@ async fn send(
 
 impl Reported for Response {
     fn report(&self) -> Report {
-        Report::of(self.status(), self.extensions())
+        Report::of(self.status(), self.headers(), self.extensions())
     }
 }
 
@@ -90,20 +95,22 @@ impl<E: Into<BoxError>> Protocol<Request, Response, E> for Client {
 
     /// Lends the request's parts to one of `http`'s type, and takes them back. The conversion back
     /// parses the URL again, so it is used only when there are extensions, which need it.
-    fn begin(&self, table: &Table, request: &mut Request) -> Call<Self::Exchange> {
+    fn begin(&self, table: &Table, request: &mut Request, future: TypeId) -> Call<Self::Exchange> {
         let (headers, body) = (take(request.headers_mut()), request.body_mut().take());
         let (has_body, version) = (body.is_some(), request.version());
         let bare = Request::new(request.method().clone(), request.url().clone());
         // This fails only for a URL that reqwest will refuse in its turn.
         let mut lent = http::Request::try_from(replace(request, bare)).unwrap_or_default();
         (*lent.headers_mut(), *lent.body_mut()) = (headers, body.unwrap_or_default());
-        let call = begin_http(table, &mut lent);
+        let call = begin_http(table, &mut lent, future);
         let (headers, body) = (take(lent.headers_mut()), take(lent.body_mut()));
         if !lent.extensions().is_empty()
             && let Ok(extended) = lent.try_into()
         {
             *request = extended;
         }
+        // A missing body has become an empty stream if that is needed to stop reqwest's resends.
+        let has_body = has_body || body.as_bytes().is_none();
         (*request.headers_mut(), *request.body_mut()) = (headers, has_body.then_some(body));
         *request.version_mut() = version;
         call
@@ -120,13 +127,12 @@ pub struct ReqwestWire;
 impl Wire for ReqwestWire {
     type Request = Request;
     type Outgoing = reqwest::Body;
-    type Dialect = Http;
     type Response = Response;
     type Incoming = reqwest::Body;
     type Ok = Response;
     type Err = Error;
 
-    const COMPOUND: bool = true;
+    const REDIRECTS: bool = true;
 
     fn request(request: http::Request<reqwest::Body>) -> Option<Request> {
         request.try_into().ok()
@@ -159,22 +165,25 @@ impl Wire for ReqwestWire {
     }
 }
 
-impl RequestBody for reqwest::Body {
-    type Dialect = Http;
-
-    /// It stays in memory, since reqwest cannot resend a stream after a 307 or a 308.
-    fn share(&mut self) -> Option<Self> {
-        if self.as_bytes()?.is_empty() {
-            return Some(Self::default());
+impl Repeat for reqwest::Body {
+    /// reqwest's own retry needs a body in memory, so a stream stops it. But reqwest cannot follow
+    /// a 307 or a 308 with a stream either, unless that is empty.
+    fn share(&mut self, guard: Guard<'_>) -> Option<Self> {
+        let mut bytes = Bytes::new();
+        if !self.as_bytes()?.is_empty() {
+            // Polling is the only way to its bytes that does not copy them.
+            let polled = Pin::new(&mut *self).poll_frame(&mut Context::from_waker(Waker::noop()));
+            let Poll::Ready(Some(Ok(frame))) = polled else {
+                return None;
+            };
+            bytes = frame.into_data().ok()?;
+            *self = bytes.clone().into();
         }
-        // Polling is the only way to its bytes that does not copy them.
-        let polled = Pin::new(&mut *self).poll_frame(&mut Context::from_waker(Waker::noop()));
-        let Poll::Ready(Some(Ok(frame))) = polled else {
-            return None;
-        };
-        let bytes = frame.into_data().ok()?;
-        *self = bytes.clone().into();
-        Some(bytes.into())
+        Some(match guard {
+            Guard::None => bytes.into(),
+            Guard::Unsafe if !bytes.is_empty() => bytes.into(),
+            guard => Self::wrap(InMemory::new(bytes).share(guard)),
+        })
     }
 
     fn take_stream(&mut self) -> Option<(Body, Rebuild<Self>)> {
@@ -182,6 +191,12 @@ impl RequestBody for reqwest::Body {
     }
 }
 
+pub fn is_client_future(future: TypeId) -> bool {
+    future == TypeId::of::<<reqwest::Client as Service<Request>>::Future>()
+}
+
+/// An error that is left unrecognised counts as an unknown wrapper, which is right: reqwest may
+/// have followed redirects before it.
 pub fn recognise(cause: &(dyn StdError + 'static), _: bool) -> Option<Finding> {
     let error = cause.downcast_ref::<reqwest::Error>()?;
     Some(match error.status() {
@@ -189,6 +204,7 @@ pub fn recognise(cause: &(dyn StdError + 'static), _: bool) -> Option<Finding> {
         None if error.is_builder() || error.is_redirect() => Finding::Permanent(ErrorKind::Request),
         None if error.is_timeout() && !error.is_connect() => Finding::Transient(ErrorKind::Timeout),
         // A body that broke off has a cause that says so; one that does not parse has none.
-        None => Finding::Compound(error.is_decode().then_some(ErrorKind::ResponseBody)),
+        None if error.is_decode() => Finding::PermanentUnlessCaused(ErrorKind::ResponseBody),
+        None => return None,
     })
 }

@@ -1,15 +1,13 @@
+use std::any::TypeId;
 use std::error::Error as StdError;
 
 use http_body::Body as _;
 
-use crate::engine::ErrorKind;
-use crate::grpc::Grpc;
-use crate::http::{Body, Finding, Rebuild, RequestBody};
+use crate::engine::{BoxError, ErrorKind};
+use crate::http::{Body, Finding, Guard, Rebuild, Repeat};
 
-impl RequestBody for tonic::body::Body {
-    type Dialect = Grpc;
-
-    fn share(&mut self) -> Option<Self> {
+impl Repeat for tonic::body::Body {
+    fn share(&mut self, _: Guard<'_>) -> Option<Self> {
         self.is_end_stream().then(Self::empty)
     }
 
@@ -18,16 +16,28 @@ impl RequestBody for tonic::body::Body {
     }
 }
 
+pub fn is_client_future(future: TypeId) -> bool {
+    future == TypeId::of::<tonic::transport::channel::ResponseFuture>()
+}
+
 pub fn recognise(cause: &(dyn StdError + 'static), _: bool) -> Option<Finding> {
-    if cause.is::<tonic::ConnectError>() {
-        return Some(Finding::Connecting);
+    if let Some(status) = cause.downcast_ref::<tonic::Status>() {
+        // A status with a cause was made from a transport error, which says more.
+        return Some(match status.source() {
+            Some(_) => Finding::FromGrpc,
+            None => Finding::Grpc(status.code() as u8),
+        });
     }
-    // A status with a cause was made from a transport error, which says more.
-    if let Some(status) = cause
-        .downcast_ref::<tonic::Status>()
-        .filter(|s| s.source().is_none())
-    {
-        return Some(Finding::Grpc(status.code() as u8));
+    if cause.is::<tonic::transport::Error>() {
+        Some(Finding::Transparent)
+    } else if cause.is::<tonic::ConnectError>() {
+        Some(Finding::Connecting)
+    } else {
+        (cause.is::<tonic::TimeoutExpired>()).then_some(Finding::Transient(ErrorKind::Timeout))
     }
-    (cause.is::<tonic::TimeoutExpired>()).then_some(Finding::Transient(ErrorKind::Timeout))
+}
+
+/// A generated client looks for a `Status` among an error's causes, and returns that.
+pub fn timeout_error() -> Option<BoxError> {
+    Some(tonic::Status::deadline_exceeded("the retry policy's time ran out").into())
 }

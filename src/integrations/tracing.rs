@@ -4,6 +4,7 @@ use tracing::field::{DisplayValue, Empty, display};
 use tracing::{Level, Span};
 
 use crate::engine::{Answer, Attempt, Event, EventKind, Interest, Observer, Report, Scope};
+use crate::http::CODE_NAMES;
 use crate::schedule::{StopReason, Verdict};
 
 const TARGET: &str = "tower_reprise";
@@ -21,7 +22,7 @@ macro_rules! log {
             server.address = $event.host(),
             http.request.resend_count = $attempt.and_then(resend_count),
             http.response.status_code = $attempt.and_then(http_status),
-            rpc.grpc.status_code = $attempt.and_then(grpc_status),
+            rpc.response.status_code = $attempt.and_then(grpc_status),
             "error.type" = $attempt.and_then(error_type),
             $($rest)*
         )
@@ -74,7 +75,7 @@ impl Observer for Tracing {
             server.address = resent.host(),
             http.request.resend_count = resend_count(attempt),
             http.response.status_code = Empty,
-            rpc.grpc.status_code = Empty,
+            rpc.response.status_code = Empty,
             "error.type" = Empty,
         );
         (!span.is_disabled()).then(|| Box::new(span) as _)
@@ -110,7 +111,7 @@ impl Scope for Span {
 
     fn end(&self, attempt: &Attempt) {
         self.record("http.response.status_code", http_status(attempt));
-        self.record("rpc.grpc.status_code", grpc_status(attempt));
+        self.record("rpc.response.status_code", grpc_status(attempt));
         self.record("error.type", error_type(attempt));
     }
 }
@@ -126,9 +127,9 @@ fn http_status(attempt: &Attempt) -> Option<u16> {
     }
 }
 
-fn grpc_status(attempt: &Attempt) -> Option<u8> {
+fn grpc_status(attempt: &Attempt) -> Option<&'static str> {
     match attempt.answer {
-        Answer::Grpc(code) => Some(code),
+        Answer::Grpc(code) => CODE_NAMES.get(usize::from(code)).copied(),
         _ => None,
     }
 }

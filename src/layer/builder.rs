@@ -8,8 +8,7 @@ use http::{HeaderMap, StatusCode};
 use super::{BuildError, Policy};
 use crate::budget::Budget;
 use crate::engine::{Attempt, BoxError, Hedge, Timing};
-use crate::grpc::CODE_NAMES;
-use crate::http::{Rules, Statuses};
+use crate::http::{CODE_NAMES, Rules, Statuses};
 use crate::schedule::{Backoff, Curve, Jitter, Schedule, Verdict};
 
 /// Builds a [`Policy`]. Settings that can be off take a value or `None`.
@@ -228,10 +227,12 @@ impl PolicyBuilder {
         self
     }
 
-    /// Declares that one call of a reqwest client or a closure sends one request and follows no
-    /// redirect, so that a connect error proves that nothing was sent. Default off.
+    /// Declares whether one call of the inner service, or of a closure, sends one request and
+    /// follows no redirect. With `true`, a connect error or a refusal proves that nothing was sent.
+    /// With `false`, no error does. By default the layer looks for proof itself, which it cannot
+    /// find for reqwest or a closure.
     pub fn sends_once(mut self, once: bool) -> Self {
-        self.rules.sends_once = once;
+        self.rules.sends_once = Some(once);
         self
     }
 

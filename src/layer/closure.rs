@@ -33,7 +33,7 @@ impl<C: Clone, H: Clone> Plain<C, H> {
     {
         let call = self.call(table, &(), voucher);
         match call.start() {
-            Start::Now(started) => ResponseFuture::sent(call, started, work(), || Repeated(work)),
+            Start::Now => ResponseFuture::sent(call, work(), || Repeated(work)),
             Start::Later(run) => ResponseFuture::held(call, run, Repeated(work)),
         }
     }

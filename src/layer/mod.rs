@@ -2,6 +2,7 @@
 
 mod builder;
 mod closure;
+mod handle;
 mod invalid;
 mod matching;
 mod overrides;
@@ -14,6 +15,7 @@ mod service;
 mod table;
 
 pub use builder::PolicyBuilder;
+pub use handle::RoutesHandle;
 pub use invalid::BuildError;
 pub use overrides::Override;
 pub use plain::Plain;
@@ -21,7 +23,7 @@ pub use policy::Policy;
 #[cfg(feature = "reqwest")]
 pub use protocol::begin_http;
 pub use protocol::{Client, Protocol, Server};
-pub use retry_layer::{RetryLayer, RoutesHandle};
+pub use retry_layer::RetryLayer;
 pub use routes::{Match, Routes, RoutesBuilder};
 pub use service::Retry;
 #[cfg(feature = "reqwest")]

@@ -1,5 +1,6 @@
 //! Any `Clone` request, judged by a classifier.
 
+use std::any::TypeId;
 use std::fmt;
 use std::marker::PhantomData;
 use std::task::{Context, Poll};
@@ -8,7 +9,7 @@ use super::table::Table;
 use super::{Protocol, RetryLayer};
 use crate::engine::{Answer, Attempt, BoxError, Call, Error, ErrorKind, Exchange, Glance, Halt};
 use crate::engine::{HookFuture, Judgement, Reply, Report, Resend, Role, Unread};
-use crate::http::{BoundRules, diagnose};
+use crate::http::{BoundRules, Evidence, Sends, diagnose};
 use crate::schedule::Verdict;
 
 /// Marks a [`RetryLayer`] around any service, with classifier `C` and hook `H`.
@@ -113,7 +114,7 @@ where
     type Exchange = PlainExchange<Req, Res, C, H>;
 
     #[inline]
-    fn begin(&self, table: &Table, request: &mut Req) -> Call<Self::Exchange> {
+    fn begin(&self, table: &Table, request: &mut Req, _: TypeId) -> Call<Self::Exchange> {
         self.call(table, request, Voucher::Classifier)
     }
 
@@ -150,13 +151,26 @@ impl<Req: Clone, Res, C, H: Hook<Req>> Exchange for PlainExchange<Req, Res, C, H
     fn poll_settle(
         &self,
         rules: &BoundRules,
+        _: u32,
         reply: &mut Reply<Res>,
         judgement: &mut Judgement,
         _: &mut Context<'_>,
     ) -> Poll<()> {
-        if let (Reply::Error(error), Unread::Error) = (reply, judgement.unread) {
-            *judgement = diagnose(&**error, rules, true);
-        }
+        let Reply::Error(error) = reply else {
+            return Poll::Ready(());
+        };
+        let evidence = Evidence {
+            sends: match rules.policy.sends_once {
+                Some(true) => Sends::One,
+                _ => Sends::Unknown,
+            },
+            body_polled: false,
+            grpc: false,
+        };
+        *judgement = match judgement.unread {
+            Unread::Error => diagnose(&**error, rules, evidence),
+            _ => rules.policy.reclassify_error(&**error, *judgement),
+        };
         Poll::Ready(())
     }
 
@@ -169,6 +183,22 @@ impl<Req: Clone, Res, C, H: Hook<Req>> Exchange for PlainExchange<Req, Res, C, H
         Ok(())
     }
 
+    /// A plain layer's policy may have a hook for HTTP. It gets a blank head, and an edit of that
+    /// is an error, since it could not reach the request.
+    fn notice(&self, rules: &BoundRules, previous: Attempt) -> Option<HookFuture<()>> {
+        let hook = rules.policy.hook.as_ref();
+        let hook = hook.filter(|_| self.voucher == Voucher::Classifier)?;
+        let edited = hook(http::Request::new(()).into_parts().0, previous);
+        Some(Box::pin(async move {
+            let head = edited.await?;
+            let is_blank = (head.method == http::Method::GET && head.uri == "/")
+                && (head.headers.is_empty() && head.extensions.is_empty());
+            let fix = "the policy's `before_retry` edited an HTTP head, which a plain request does \
+                       not have; edit the request in `RetryLayer::before_retry`";
+            is_blank.then_some(()).ok_or_else(|| fix.into())
+        }))
+    }
+
     fn hook(&self, _: &BoundRules, previous: Attempt) -> Option<HookFuture<Req>> {
         self.plain.hook.run(self.request.as_ref()?, previous)
     }
@@ -177,7 +207,7 @@ impl<Req: Clone, Res, C, H: Hook<Req>> Exchange for PlainExchange<Req, Res, C, H
         self.request = Some(edit);
     }
 
-    fn build(&mut self, (): (), _: Resend) -> Option<Req> {
+    fn build(&mut self, _: &BoundRules, (): (), _: Resend) -> Option<Req> {
         self.request.clone()
     }
 
@@ -186,7 +216,7 @@ impl<Req: Clone, Res, C, H: Hook<Req>> Exchange for PlainExchange<Req, Res, C, H
         response
     }
 
-    fn respond(&mut self, _: &BoundRules, _: u32, held: Res, _: Option<&Report>) -> Res {
+    fn respond(&mut self, _: &BoundRules, _: u32, held: Res, _: Answer, _: Option<&Report>) -> Res {
         held
     }
 
@@ -206,6 +236,7 @@ impl<C, H> RetryLayer<Plain<C, H>> {
         let classifier = self.protocol.classifier;
         RetryLayer {
             live: self.live,
+            family: self.family,
             protocol: Plain { classifier, hook },
         }
     }

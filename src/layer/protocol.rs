@@ -1,3 +1,4 @@
+use std::any::TypeId;
 use std::convert::Infallible;
 
 use bytes::Bytes;
@@ -31,9 +32,10 @@ pub trait Protocol<Req, Res, E> {
     #[doc(hidden)]
     type Exchange: Glance<E, Rules = BoundRules, Request = Req, Response = Res>;
 
-    /// Finds the request's route, and keeps what a later attempt needs.
+    /// Finds the request's route, and keeps what a later attempt needs. `future` is the type of
+    /// the inner service's future.
     #[doc(hidden)]
-    fn begin(&self, table: &Table, request: &mut Req) -> Call<Self::Exchange>;
+    fn begin(&self, table: &Table, request: &mut Req, future: TypeId) -> Call<Self::Exchange>;
 
     /// The caller's form of an error from `poll_ready`.
     #[doc(hidden)]
@@ -49,8 +51,13 @@ where
     type Exchange = HttpExchange<ClientWire<B, R>>;
 
     #[inline(always)]
-    fn begin(&self, table: &Table, request: &mut Request<B>) -> Call<Self::Exchange> {
-        begin_http(table, request)
+    fn begin(
+        &self,
+        table: &Table,
+        request: &mut Request<B>,
+        future: TypeId,
+    ) -> Call<Self::Exchange> {
+        begin_http(table, request, future)
     }
 
     fn not_ready(error: E) -> Error {
@@ -66,8 +73,13 @@ where
     type Exchange = HttpExchange<ServerWire<B, R>>;
 
     #[inline(always)]
-    fn begin(&self, table: &Table, request: &mut Request<B>) -> Call<Self::Exchange> {
-        begin_http(table, request)
+    fn begin(
+        &self,
+        table: &Table,
+        request: &mut Request<B>,
+        future: TypeId,
+    ) -> Call<Self::Exchange> {
+        begin_http(table, request, future)
     }
 
     fn not_ready(error: Infallible) -> Infallible {
@@ -79,10 +91,15 @@ where
 pub fn begin_http<W: Wire<Outgoing: RequestBody>>(
     table: &Table,
     request: &mut Request<W::Outgoing>,
+    future: TypeId,
 ) -> Call<HttpExchange<W>> {
     let (route, destination, options) = table.select(request, W::SERVES);
+    let limits = (
+        route.timing.resends(),
+        route.timing.attempt_timeout.is_some(),
+    );
     Call {
-        exchange: HttpExchange::new(request, &route.rules, options, route.timing.resends()),
+        exchange: HttpExchange::new(request, &route.rules, options, limits, future),
         route,
         destination,
     }

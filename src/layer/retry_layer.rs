@@ -1,14 +1,14 @@
 use std::fmt;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
 use arc_swap::ArcSwap;
 use tower::Layer;
 
 use super::table::{Settings, Table};
-use super::{Client, Plain, Policy, Retry, Routes, Server};
+use super::{Client, Plain, Policy, Retry, Routes, RoutesHandle, Server};
 use crate::clock::{Clock, Random};
 use crate::engine::{Event, Shared};
-use crate::http::ReplayMemory;
+use crate::http::Memory;
 use crate::schedule::Verdict;
 
 /// Adds retries to a service.
@@ -16,8 +16,8 @@ use crate::schedule::Verdict;
 /// A layer holds the budget's tokens, and its clones and services share them. Make it once, not
 /// for each request.
 ///
-/// Layers do not multiply. An attempt is not retried if another of these layers gave up inside it,
-/// even in a call whose result a handler or a closure went on to ignore.
+/// Layers do not multiply. An attempt is not retried if another of these layers gave up on a
+/// transient failure inside it, even in a call whose result a handler or a closure went on to ignore.
 ///
 /// | Constructor | Wraps | Returns |
 /// |---|---|---|
@@ -27,14 +27,12 @@ use crate::schedule::Verdict;
 #[derive(Clone)]
 pub struct RetryLayer<P = Client> {
     pub(super) live: Arc<ArcSwap<Table>>,
+    pub(super) family: RoutesHandle,
     pub(super) protocol: P,
 }
 
 impl RetryLayer<Client> {
     /// A layer for a client: hyper, a tonic `Channel`, reqwest. It takes a [`Policy`] or [`Routes`].
-    ///
-    /// One call of the inner service is taken to send one request, so put a layer that follows
-    /// redirects outside this one. reqwest's own redirects are allowed for.
     pub fn new(routes: impl Into<Routes>) -> Self {
         Self::bind(routes.into(), Settings::new(true), Client)
     }
@@ -65,6 +63,9 @@ impl<C> RetryLayer<Plain<C>> {
     /// By calling a result [`Transient`](Verdict::Transient), `classifier` says that the request
     /// may be repeated. It never sees an attempt that timed out or is being hedged, so those are
     /// repeated only if the policy is [`idempotent`](crate::PolicyBuilder::idempotent).
+    ///
+    /// The policy's `classify_error` is asked first about an error. The policy's `before_retry`
+    /// runs with a blank head, which it must not edit: use [`before_retry`](Self::before_retry).
     ///
     /// ```
     /// use std::io;
@@ -110,17 +111,24 @@ impl<P> RetryLayer<P> {
         self.change(|settings| settings.shared.random = Random::seeded(seed))
     }
 
-    /// Calls `observer` with every [`Event`], on the request's own task. Keep it quick.
+    /// Calls `observer` with every [`Event`], on the request's own task. Keep it quick. It is not
+    /// called while the thread is unwinding from a panic.
     #[must_use]
     pub fn with_observer(self, observer: impl Fn(&Event<'_>) + Send + Sync + 'static) -> Self {
-        self.change(|settings| settings.observers.push(Arc::new(observer)))
+        // A second panic would abort the process.
+        let guarded = move |event: &Event<'_>| {
+            if !std::thread::panicking() {
+                observer(event);
+            }
+        };
+        self.change(|settings| settings.observers.push(Arc::new(guarded)))
     }
 
     /// The most bytes of streamed request bodies that the layer keeps at once, not counting the
     /// first 16 KiB of each. Default 64 MiB.
     #[must_use]
     pub fn with_replay_memory(self, bytes: usize) -> Self {
-        self.change(|settings| settings.boundary.memory = Arc::new(ReplayMemory::new(bytes)))
+        self.change(|settings| settings.boundary.request_memory = Memory::for_requests(bytes))
     }
 
     /// Adds `x-should-retry: false` to a response that has used all its attempts and carries no
@@ -130,25 +138,30 @@ impl<P> RetryLayer<P> {
         self.change(|settings| settings.boundary.mark_exhausted = true)
     }
 
-    /// A handle that replaces the routes of this layer, its clones and its services.
+    /// A handle that replaces the routes of this layer, its services, and every layer that was
+    /// made from the same constructor call by `clone` or a setting such as `with_seed`.
     pub fn handle(&self) -> RoutesHandle {
-        RoutesHandle(Arc::downgrade(&self.live))
+        self.family.clone()
     }
 
     fn bind(routes: Routes, settings: Settings, protocol: P) -> Self {
-        let live = Arc::new(ArcSwap::from_pointee(Table::new(routes, settings)));
-        Self { live, protocol }
+        let family = RoutesHandle::new();
+        let live = family.join(|| Table::new(routes, settings));
+        Self {
+            live,
+            family,
+            protocol,
+        }
     }
 
-    /// Handles follow the change, unless clones or services exist, which must not see it.
-    fn change(self, change: impl FnOnce(&mut Settings)) -> Self {
-        let table = self.live.load_full();
-        let (routes, mut settings) = (table.routes.clone(), table.settings.clone());
-        change(&mut settings);
-        if Arc::strong_count(&self.live) > 1 {
-            return Self::bind(routes, settings, self.protocol);
-        }
-        self.live.store(Arc::new(Table::new(routes, settings)));
+    /// Clones and services that exist keep their settings.
+    fn change(mut self, change: impl FnOnce(&mut Settings)) -> Self {
+        self.live = self.family.join(|| {
+            let table = self.live.load();
+            let mut settings = table.settings.clone();
+            change(&mut settings);
+            Table::new(table.routes.clone(), settings)
+        });
         self
     }
 }
@@ -177,19 +190,5 @@ impl<P: fmt::Debug> fmt::Debug for RetryLayer<P> {
             .field("protocol", &self.protocol)
             .field("routes", &self.live.load().routes)
             .finish_non_exhaustive()
-    }
-}
-
-/// Replaces a layer's routes while traffic flows. From [`RetryLayer::handle`].
-#[derive(Clone, Debug)]
-pub struct RoutesHandle(Weak<ArcSwap<Table>>);
-
-impl RoutesHandle {
-    /// New requests use `routes`. Those in flight keep their policy, and budgets keep their tokens.
-    pub fn replace(&self, routes: impl Into<Routes>) {
-        if let Some(live) = self.0.upgrade() {
-            let settings = live.load().settings.clone();
-            live.store(Arc::new(Table::new(routes.into(), settings)));
-        }
     }
 }

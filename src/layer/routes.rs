@@ -120,15 +120,27 @@ impl Routes {
 
     /// The name and policy of the route that covers `request`.
     pub fn find<B>(&self, request: &http::Request<B>) -> (&str, &Policy) {
-        let entry = self.position(request).and_then(|at| self.entries.get(at));
+        let entry = self
+            .position(request, || None)
+            .and_then(|at| self.entries.get(at));
         let entry = entry.unwrap_or(&self.default);
         (&entry.name, &entry.policy)
     }
 
+    /// `whole_path` gives the path as it was before a nested router removed a prefix.
     #[inline]
-    pub(super) fn position<B>(&self, request: &http::Request<B>) -> Option<usize> {
+    pub(super) fn position<'a, B>(
+        &self,
+        request: &http::Request<B>,
+        whole_path: impl FnOnce() -> Option<&'a str>,
+    ) -> Option<usize> {
         let index = self.index.as_ref()?;
-        index.find(request.method(), request.uri(), request.headers())
+        index.find(
+            request.method(),
+            request.uri(),
+            request.headers(),
+            whole_path(),
+        )
     }
 }
 

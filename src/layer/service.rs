@@ -54,11 +54,12 @@ where
 
     #[inline]
     fn call(&mut self, mut request: Req) -> Self::Future {
-        let call = self.protocol.begin(self.table.load(), &mut request);
+        let future = typeid::of::<S::Future>();
+        let call = self.protocol.begin(self.table.load(), &mut request, future);
         match call.start() {
-            Start::Now(started) => {
+            Start::Now => {
                 let first = self.inner.call(request);
-                ResponseFuture::sent(call, started, first, || Cloned(self.inner.clone()))
+                ResponseFuture::sent(call, first, || Cloned(self.inner.clone()))
             }
             Start::Later(run) => {
                 // A clone is not ready, and readiness must not be held through a wait.

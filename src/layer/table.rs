@@ -4,7 +4,7 @@ use super::routes::Entry;
 use super::{Override, Policy, Routes};
 use crate::budget::Destination;
 use crate::engine::{Observer, Route, Shared};
-use crate::http::{BoundRules, Boundary, Options, ReplayMemory};
+use crate::http::{BoundRules, Boundary, Memory, Options};
 
 pub type BoundRoute = Route<BoundRules>;
 
@@ -23,8 +23,9 @@ impl Settings {
             boundary: Boundary {
                 trust_keys,
                 mark_exhausted: false,
-                memory: Arc::new(ReplayMemory::new(64 << 20)),
-                recognisers: crate::RECOGNISERS,
+                request_memory: Memory::for_requests(64 << 20),
+                response_memory: Memory::for_responses(),
+                libraries: &crate::LIBRARIES,
             },
             observers: Vec::new(),
         }
@@ -76,7 +77,9 @@ impl Table {
         request: &http::Request<B>,
         serves: bool,
     ) -> (Arc<BoundRoute>, Destination, Option<Box<Options>>) {
-        let found = (self.routes.position(request)).and_then(|at| self.bound.get(at));
+        let original_path = self.settings.boundary.libraries.original_path;
+        let whole_path = || original_path(request.extensions()).filter(|_| serves);
+        let found = (self.routes.position(request, whole_path)).and_then(|at| self.bound.get(at));
         let route = found.unwrap_or(&self.default);
         let destination = match request.uri().authority() {
             Some(authority) if !serves => Destination::authority(authority.as_str()),

@@ -30,8 +30,10 @@ pub enum StopReason {
     HookFailed,
     /// The inner service's `poll_ready` failed.
     NotReady,
-    /// Another of these layers, further in, has already retried or refused to.
+    /// Another of these layers, further in, has given up or is still retrying.
     InnerLayer,
+    /// The response is a failure and carries no report, so what led to it is not known.
+    Unreported,
 }
 
 impl StopReason {
@@ -39,7 +41,7 @@ impl StopReason {
     pub const fn outcome(self) -> Outcome {
         match self {
             Self::Succeeded => Outcome::Success,
-            Self::Permanent | Self::Unsafe | Self::BodyFailed => Outcome::Failed,
+            Self::Permanent | Self::Unsafe | Self::BodyFailed | Self::Unreported => Outcome::Failed,
             _ => Outcome::Exhausted,
         }
     }
@@ -85,8 +87,8 @@ impl StopReason {
             ),
             Self::ServerRefused => (
                 "server_refused",
-                "the server asked for no retries (`x-should-retry: false` or a negative gRPC \
-                 pushback); only the server can change that",
+                "the server asked for no retries (with a header such as `x-should-retry: false`, or \
+                 gRPC pushback); only the server can change that",
             ),
             Self::BudgetEmpty => (
                 "budget_empty",
@@ -115,6 +117,11 @@ impl StopReason {
                 "inner_layer",
                 "a retry layer further in has already retried or refused to; change that layer's \
                  policy",
+            ),
+            Self::Unreported => (
+                "unreported",
+                "this response carries no report; it did not come through a retry layer, or its \
+                 extensions were dropped since",
             ),
         }
     }

@@ -13,6 +13,7 @@ use tokio::sync::oneshot;
 use tower::{Layer, Service, ServiceExt};
 use tower_reprise::testing::Step;
 use tower_reprise::{Body, BoxError, Hedge, MockClock, Override, Reported, RetryLayer, StopReason};
+use tower_reprise::{ResponseBody, Verdict};
 
 use crate::rig::*;
 use crate::server::*;
@@ -361,12 +362,12 @@ fn past_the_limit_the_body_belongs_to_the_oldest_attempt_that_has_not_failed() {
 }
 
 #[test]
-fn a_small_frame_does_not_keep_its_buffer_alive() {
-    for (len, shared) in [(4095, false), (4096, true)] {
-        let buffer = Bytes::from(vec![b'a'; 8192]);
+fn a_recorded_frame_does_not_keep_its_buffer_alive() {
+    for len in [1, 4096, 16 * 1024] {
+        let buffer = Bytes::from(vec![b'a'; 32 * 1024]);
         let mut run = ByHand::new(layer(exact()), stream([data(buffer.slice(..len))]));
         assert_eq!(steps(&mut run.next().0), ["a".repeat(len)]);
-        assert_eq!(buffer.is_unique(), !shared);
+        assert!(buffer.is_unique());
     }
 }
 
@@ -400,18 +401,67 @@ fn an_upload_outlives_its_response_and_not_a_cancellation() {
 
 #[test]
 fn frames_are_let_go_once_no_retry_can_follow() {
-    let frames = ["a", "b"].map(|letter| Bytes::from(letter.repeat(5000)));
-    let mut run = ByHand::new(layer(exact()), stream(frames.clone().map(data)));
-    let (mut first, answer) = run.next();
-    steps::<2>(&mut first);
-    answer.send(503).unwrap();
-    let (mut second, answer) = run.next();
-    steps::<1>(&mut second);
-    assert_eq!(frames.each_ref().map(Bytes::is_unique), [false, false]);
-    assert!(run.end(answer, 200).is_ready());
-    assert_eq!(frames.each_ref().map(Bytes::is_unique), [true, false]);
-    steps::<1>(&mut second);
-    assert_eq!(frames.each_ref().map(Bytes::is_unique), [true, true]);
+    for (attempts, kept_while_running) in [(5, true), (2, false)] {
+        let mut run = ByHand::new(
+            layer(exact().max_attempts(attempts)),
+            stream(["a", "b"].map(data)),
+        );
+        let (mut first, answer) = run.next();
+        let frames = [(); 2].map(|()| match poll_once(pin!(first.frame())) {
+            Poll::Ready(Some(Ok(frame))) => frame.into_data().unwrap(),
+            _ => panic!("no frame"),
+        });
+        let kept = || frames.each_ref().map(|frame| !frame.is_unique());
+        answer.send(503).unwrap();
+        let (mut second, answer) = run.next();
+        steps::<1>(&mut second);
+        assert_eq!(kept(), [kept_while_running, true]);
+        assert!(run.end(answer, 200).is_ready());
+        assert_eq!(kept(), [false, true]);
+        steps::<1>(&mut second);
+        assert_eq!(kept(), [false, false]);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn unfinished_posts_leave_a_put_the_memory_for_its_retry() {
+    async fn put_after_posts<S>(client: S)
+    where
+        S: Service<Request<Body>, Response = Response<ResponseBody<Full<Bytes>>>> + Clone,
+        S::Error: std::fmt::Debug,
+    {
+        let mut unfinished = Vec::new();
+        for _ in 0..70 {
+            let (feed, body) = pipe();
+            (0..100).for_each(|_| feed.send(data(vec![0; 10_000])).unwrap());
+            let post = request("POST", "http://host.test/", body);
+            let mut sent = Box::pin(tokio::task::unconstrained(client.clone().oneshot(post)));
+            assert!(poll_once(sent.as_mut()).is_pending());
+            unfinished.push((feed, sent));
+        }
+        let upload = put(stream(chunked(&noise(500_000, 0), 10_000)));
+        assert_eq!(client.oneshot(upload).await.unwrap().report().attempts(), 2);
+    }
+    let script = || script([503; 71].into_iter().chain([200]));
+    put_after_posts(layer(exact()).layer(script())).await;
+    let handlers = infallible(script());
+    put_after_posts(RetryLayer::server(exact().build().unwrap()).layer(handlers)).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_post_that_a_classifier_may_clear_is_recorded_like_any_other() {
+    let policy =
+        exact().classify_response(|status, _| (status == 429).then_some(Verdict::NotApplied));
+    let layer = layer(policy).with_replay_memory(100_000);
+    let post = request(
+        "POST",
+        "http://host.test/",
+        stream([data(noise(100_000, 0))]),
+    );
+    assert_eq!(
+        send(&layer, &script([429, 200]), post).await.1.attempts(),
+        2
+    );
 }
 
 #[test]

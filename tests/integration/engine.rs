@@ -476,3 +476,88 @@ async fn a_service_that_failed_to_become_ready_for_a_hedge_is_not_used_again() {
         (1, StopReason::NotReady)
     );
 }
+
+#[tokio::test(start_paused = true)]
+async fn limits_count_from_the_first_poll() {
+    let timed = || exact().attempt_timeout(secs(1)).total_timeout(secs(9));
+    let slow = || status(200).after(ms(500));
+    for (request, steps) in [(get(), vec![status(503), slow()]), (post(), vec![slow()])] {
+        let sent = send(&layer(timed()), &script(steps), request);
+        tokio::time::sleep(secs(45)).await;
+        assert_eq!(sent.await.1.outcome(), Outcome::Success);
+    }
+    let cooling = layer(timed().cooldown(true).max_attempts(1));
+    let script = script([status(429).header("retry-after", "5"), slow()]);
+    send(&cooling, &script, get()).await.0.unwrap();
+    let held = send(&cooling, &script, post());
+    tokio::time::sleep(secs(45)).await;
+    let (_, report) = held.await;
+    assert_eq!(
+        (report.outcome(), report.total_wait()),
+        (Outcome::Success, ms(0))
+    );
+}
+
+#[test]
+fn polling_a_finished_future_panics() {
+    for code in [200, 404] {
+        let mut sent = pin!(layer(exact()).layer(script([code])).call(get()));
+        assert!(poll_once(sent.as_mut()).is_ready());
+        let again = std::panic::AssertUnwindSafe(|| poll_once(sent).is_ready());
+        assert!(std::panic::catch_unwind(again).is_err());
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_response_with_no_report_is_a_success_only_if_it_looks_like_one() {
+    let response = |code: u16| Response::builder().status(code);
+    for failed in [response(503), response(200).header("grpc-status", "14")] {
+        let report = failed.body(()).unwrap().report();
+        assert_eq!(report.stop_reason(), StopReason::Unreported);
+        assert!(report.to_string().starts_with("failed"), "{report}");
+    }
+    for policy in [
+        exact().classify_response(|_, _| Some(Verdict::Success)),
+        exact().classify_body(9, |_, _, _| Some(Verdict::Success)),
+        (exact().buffer_responses(9)).classify_response(|_, _| Some(Verdict::Success)),
+    ] {
+        let (outcome, ..) = play(policy, [404], get()).await;
+        assert_eq!(
+            outcome.unwrap().report().to_string(),
+            "success after 1 attempt (404)"
+        );
+    }
+}
+
+/// The stack is the one in the recipe for layer order.
+#[tokio::test(start_paused = true)]
+async fn behind_load_shedders_no_call_outlasts_the_total_timeout() {
+    let policy = exact().attempt_timeout(secs(2)).total_timeout(secs(10));
+    let outside = ServiceBuilder::new().load_shed().concurrency_limit(1000);
+    let inside = outside
+        .layer(layer(policy))
+        .load_shed()
+        .concurrency_limit(100);
+    let (client, start) = (inside.service(script([Step::hang()])), Instant::now());
+    let calls = (0..2000).map(|_| tokio::spawn(client.clone().oneshot(get())));
+    futures_util::future::join_all(calls.collect::<Vec<_>>()).await;
+    assert!((secs(2)..=secs(10)).contains(&start.elapsed()));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_retry_that_was_shed_holds_no_place_in_line_through_its_backoff() {
+    let script = script([status(503), status(200).after(ms(150)), status(200)]);
+    let limited = ServiceBuilder::new().load_shed().concurrency_limit(1);
+    let client = layer(exact()).layer(limited.service(script));
+    let mut calls = Vec::new();
+    // The first is shed at 200 ms, while the second runs. The third must find the slot free.
+    for wait in [100, 200, 0] {
+        calls.push(tokio::spawn(client.clone().oneshot(get())));
+        tokio::time::sleep(ms(wait)).await;
+    }
+    let mut attempts = Vec::new();
+    for call in calls {
+        attempts.push(call.await.unwrap().unwrap().report().attempts());
+    }
+    assert_eq!(attempts, [3, 1, 1]);
+}

@@ -14,9 +14,10 @@ use tonic_health::pb::{HealthCheckRequest, health_client::HealthClient};
 use tonic_prost::ProstCodec;
 use tower::{Layer, Service};
 use tower_reprise::{Hedge, Match, MockClock, Policy, PolicyBuilder, Retry, RetryLayer, Routes};
+use tower_reprise::{StopReason, testing::Step};
 
 use crate::rig::*;
-use crate::server::{Link, closed_port, open_port};
+use crate::server::{Act, Link, Server, closed_port, open_port};
 
 #[derive(Clone, Copy)]
 enum Reply {
@@ -95,6 +96,11 @@ fn start(layer: &RetryLayer, replies: &[Reply]) -> (Retry<Channel>, Calls) {
 
 fn safe() -> PolicyBuilder {
     exact().grpc_codes([Code::Unavailable, Code::Aborted])
+}
+
+fn grpc_call<B>(body: B) -> http::Request<B> {
+    let call = http::Request::post("/test.Echo/Say").body(body).unwrap();
+    with_header(call, "content-type", "application/grpc+proto")
 }
 
 async fn unary(
@@ -361,7 +367,7 @@ async fn a_reply_that_is_not_grpc_is_mapped_and_a_malformed_one_is_survived() {
     {
         let mut client = layer(safe()).layer(script([step]));
         let (_, report) = client
-            .call(http::Request::new(tonic::body::Body::empty()))
+            .call(grpc_call(tonic::body::Body::empty()))
             .with_report()
             .await;
         assert_eq!(
@@ -378,6 +384,73 @@ async fn a_closure_is_retried_by_the_code_of_its_status() {
         let fails = async || Err::<(), _>(Status::new(code, ""));
         let (_, report) = layer(exact()).run_idempotent(fails).with_report().await;
         assert_eq!(report.attempts(), attempts);
+    }
+}
+
+#[tokio::test]
+async fn a_broken_stream_is_retried_only_if_its_code_is_listed() {
+    use h2::Reason;
+    let reset = Act::ResetStream;
+    for (act, code) in [
+        (reset(Reason::INTERNAL_ERROR), Code::Internal),
+        (reset(Reason::CANCEL), Code::Cancelled),
+        (reset(Reason::ENHANCE_YOUR_CALM), Code::ResourceExhausted),
+        (reset(Reason::INADEQUATE_SECURITY), Code::PermissionDenied),
+        (Act::Reset, Code::Unavailable),
+    ] {
+        for listed in [code, Code::Unavailable, Code::Aborted] {
+            let server = Server::start(Link::Http2, [act.clone()]);
+            let channel = Channel::from_shared(server.url.clone()).unwrap();
+            let layer = instant(exact().max_attempts(2).grpc_codes([listed]));
+            hello(layer.layer(channel.connect_lazy()))
+                .await
+                .unwrap_err();
+            let expected = if listed == code { 2 } else { 1 };
+            assert_eq!(server.arrivals(), expected, "{act:?} {listed:?}");
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_content_type_says_what_is_grpc() {
+    let script = || script([status(200).header("grpc-status", "14"), status(200)]);
+    let mut client = layer(safe()).layer(script());
+    let through_a_proxy = client.call(grpc_call(axum::body::Body::empty()));
+    assert_eq!(through_a_proxy.with_report().await.1.attempts(), 2);
+    let ours = send(&layer(safe()), &script(), grpc_call("".into()));
+    assert_eq!(ours.await.1.attempts(), 2);
+    let mut client = layer(safe()).layer(script());
+    let not_grpc = client.call(http::Request::new(tonic::body::Body::empty()));
+    assert_eq!(not_grpc.with_report().await.1.attempts(), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn two_pushbacks_stop_the_retries() {
+    let twice = |step: Step, millis| step.header("grpc-retry-pushback-ms", millis);
+    let step = ["1", "1"].into_iter().fold(status(503), twice);
+    let (_, report, _) = play(safe(), [step], grpc_call("".into())).await;
+    assert_eq!(report.stop_reason(), StopReason::ServerRefused);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_server_layer_answers_and_marks_in_grpcs_terms() {
+    const PUSHBACK: &str = "grpc-retry-pushback-ms";
+    let unavailable = || status(200).header("grpc-status", "14");
+    for (step, code, pushback) in [
+        (Step::hang(), Code::DeadlineExceeded, "-1"),
+        (unavailable(), Code::Unavailable, "-1"),
+        (unavailable().header(PUSHBACK, "9"), Code::Unavailable, "9"),
+    ] {
+        let policy = safe().attempt_timeout(secs(1)).build().unwrap();
+        let handler = infallible(script([step]));
+        let server = RetryLayer::server(policy).mark_exhausted().layer(handler);
+        let mut grpc = tonic::client::Grpc::new(server);
+        let (request, path) = (Request::new(String::new()), "/a/b".parse().unwrap());
+        let reply = grpc.unary::<_, String, _>(request, path, ProstCodec::default());
+        let status = reply.await.unwrap_err();
+        let values: Vec<_> = status.metadata().get_all(PUSHBACK).iter().collect();
+        assert!(status.code() == code && values == [pushback], "{status:?}");
+        assert!(!status.metadata().contains_key("x-should-retry"));
     }
 }
 

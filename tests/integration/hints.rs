@@ -6,11 +6,13 @@ use tower_reprise::{MockClock, Outcome, Policy, StopReason};
 
 use crate::rig::*;
 
+const NONE_LEFT: (&str, &str) = ("x-ratelimit-remaining", "0");
 const DATE: (&str, &str) = ("date", "Sun, 06 Nov 1994 08:49:30 GMT");
 
 #[tokio::test]
 async fn a_hint_is_a_floor_and_a_bad_one_leaves_the_backoff() {
     let after = |value| ("retry-after", value);
+    let reset = |value| ("x-ratelimit-reset", value);
     let cases: &[(&[(&str, &str)], u64)] = &[
         (&[after("20")], 20_000),
         (&[after("1.5")], 1500),
@@ -20,6 +22,31 @@ async fn a_hint_is_a_floor_and_a_bad_one_leaves_the_backoff() {
         (&[DATE, after("Sun, 06 Nov 1994 08:49:37 GMT")], 7000),
         (&[DATE, after("Sunday, 06-Nov-94 08:49:37 GMT")], 7000),
         (&[DATE, after("Sun Nov  6 08:49:37 1994")], 7000),
+        (&[DATE, after("Sun, 06 Nov 1994 08:49:37 UTC")], 7000),
+        (&[DATE, after("Sun, 06 Nov 1994 08:49:37 +0000")], 7000),
+        (&[DATE, after("Sun, 06 Nov 1994 09:49:37 +0100")], 7000),
+        (&[DATE, after("Sun, 6 Nov 1994 08:49:37 GMT")], 7000),
+        (&[DATE, after("Mon, 06 Nov 1994 08:49:37 GMT")], 7000),
+        (&[NONE_LEFT, reset("9")], 9000),
+        (&[DATE, NONE_LEFT, reset("784111777")], 7000),
+        (&[DATE, NONE_LEFT, reset("784111777500")], 7500),
+        (
+            &[DATE, NONE_LEFT, reset("Sun, 06 Nov 1994 08:49:37 GMT")],
+            7000,
+        ),
+        (&[DATE, NONE_LEFT, reset("784111700")], 200),
+        (&[NONE_LEFT, reset("9"), after("2")], 2000),
+        (&[("x-ratelimit-remaining", "1"), reset("9")], 200),
+        (&[reset("9")], 200),
+        (
+            &[("ratelimit-remaining", "0"), ("ratelimit-reset", "9")],
+            9000,
+        ),
+        (&[("ratelimit", r#""a";r=0;t=9"#)], 9000),
+        (&[("ratelimit", r#""a";r=0;t=3, "day";r=7;t=9"#)], 3000),
+        (&[("ratelimit", r#""a;r=0;t=9";r=1;t=9"#)], 200),
+        (&[("ratelimit", r#""a";r=0;t=-9"#)], 200),
+        (&[("ratelimit", "limit=5, remaining=0, reset=9")], 9000),
         // The mock's wall time starts at the epoch.
         (&[after("Thu, 01 Jan 1970 00:00:09 GMT")], 9000),
         (
@@ -112,16 +139,13 @@ async fn a_server_can_refuse_retries_and_cannot_demand_them() {
         (400, "true", StopReason::Permanent, Outcome::Failed),
         (200, "false", StopReason::Succeeded, Outcome::Success),
     ] {
-        let (_, report, _) = play(
-            exact(),
-            [status(code).header("x-should-retry", value)],
-            get(),
-        )
-        .await;
-        assert_eq!(
-            (report.attempts(), report.stop_reason(), report.outcome()),
-            (1, reason, outcome)
-        );
+        for name in ["x-should-retry", "stripe-should-retry"] {
+            let (_, report, _) = play(exact(), [status(code).header(name, value)], get()).await;
+            assert_eq!(
+                (report.attempts(), report.stop_reason(), report.outcome()),
+                (1, reason, outcome)
+            );
+        }
     }
 }
 

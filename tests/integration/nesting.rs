@@ -180,3 +180,29 @@ async fn a_closure_is_retried_after_an_inner_call_that_recovered_and_not_after_o
         );
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_inner_call_that_is_over_and_did_not_give_up_leaves_the_outer_its_retries() {
+    for (last, then_hangs) in [(404, false), (404, true), (200, true)] {
+        let (inner, outer) = (layer(exact()), layer(exact().attempt_timeout(secs(1))));
+        let work = || async {
+            send(&inner, &script([503, last]), get()).await.0?;
+            if then_hangs {
+                std::future::pending::<()>().await;
+            }
+            Err::<(), BoxError>("the next step failed".into())
+        };
+        let (_, report) = outer.run_idempotent(work).with_report().await;
+        assert_eq!(report.attempts(), 5, "{last} {then_hangs}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_permanent_failure_keeps_the_inner_layers_report() {
+    let client = layer(exact()).layer(layer(exact()).layer(script([503, 404])));
+    let report = client.oneshot(get()).await.unwrap().report();
+    assert_eq!(
+        (report.attempts(), report.stop_reason()),
+        (2, StopReason::Permanent)
+    );
+}

@@ -114,3 +114,37 @@ async fn a_first_attempt_is_timed_only_when_something_needs_it() {
         assert_eq!(durations, [first, Some(ms(5))]);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn the_policys_error_classifier_comes_before_the_layers() {
+    let busy = |error: &(dyn std::error::Error + 'static)| {
+        (error.to_string() == "busy").then_some(Verdict::Transient)
+    };
+    for (text, attempts) in [("busy", 5), ("other", 1)] {
+        let fails = async || Err(io::Error::other(text));
+        let running = plain(exact().classify_error(busy)).run(fails);
+        assert_eq!(running.with_report().await.1.attempts(), attempts);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_policys_hook_runs_and_an_edit_that_would_be_lost_is_an_error() {
+    static RUNS: std::sync::atomic::AtomicU32 = std::sync::atomic::AtomicU32::new(0);
+    let counts = exact().before_retry(|head, _| async {
+        RUNS.fetch_add(1, std::sync::atomic::Ordering::SeqCst);
+        Ok(head)
+    });
+    let layer = plain(counts).before_retry(|n: u32, last| async move { Ok(n + last.number + 1) });
+    let echo = tower::service_fn(|n: u32| async move { io::Result::Ok(n) });
+    assert_eq!(layer.layer(echo).oneshot(1).await.unwrap(), 6);
+    assert_eq!(RUNS.load(std::sync::atomic::Ordering::SeqCst), 2);
+
+    let edits = exact().before_retry(|mut head, _| async {
+        head.headers.insert("authorization", "new".parse()?);
+        Ok(head)
+    });
+    let error = plain(edits).layer(echo).oneshot(1).await.unwrap_err();
+    assert_eq!(error.report().stop_reason(), StopReason::HookFailed);
+    let cause = error.into_source().unwrap().to_string();
+    assert!(cause.contains("RetryLayer::before_retry"));
+}

@@ -74,7 +74,7 @@ async fn a_body_that_stalls_or_never_ends_does_not_delay_the_retry() {
 async fn a_drained_response_reaches_the_caller_intact_when_no_retry_follows() {
     // The second retry backs off, and then finds no token.
     let policy = || exact().budget(Budget::default().tokens(1).per_second(0.0));
-    for len in [0, 10, 64 * 1024, 64 * 1024 + 1, 300_000] {
+    for len in [0, 10, 64 * 1024] {
         let bytes = noise(len, 4);
         let mut pieces = chunked(&bytes, 7000);
         pieces.push(Ok(Frame::trailers(checksum())));
@@ -105,6 +105,54 @@ async fn a_drained_response_reaches_the_caller_intact_when_no_retry_follows() {
             (Some(0), true)
         );
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_long_or_stalled_page_that_is_returned_after_a_wait_ends_in_an_error() {
+    let page = noise(300_000, 4);
+    let (feed, stalls) = pipe();
+    feed.send(data(page.slice(..10))).unwrap();
+    for (body, kept) in [
+        (page.slice(..64 * 1024 + 1).into(), 64 * 1024),
+        (page.clone().into(), 64 * 1024),
+        (stream(chunked(&page, 7000)), 64 * 1024),
+        (stalls, 10),
+    ] {
+        // The second retry backs off, and then finds no token.
+        let policy = exact().budget(Budget::default().tokens(1).per_second(0.0));
+        let policy = policy.classify_body(kept, |_, _, _| None);
+        let response = answered(policy, get(), [(503, Body::empty()), (503, body)]);
+        let mut body = response.await.unwrap().into_body();
+        let prefix = body.frame().await.unwrap().unwrap().into_data().unwrap();
+        assert!(prefix == page[..kept] && !body.is_end_stream());
+        assert!(body.frame().await.unwrap().unwrap_err().is_truncated());
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_long_page_that_is_returned_at_once_is_whole() {
+    let page = noise(300_000, 4);
+    let responses = [(503, Body::empty()), (503, stream(chunked(&page, 7000)))];
+    let response = answered(exact().max_attempts(2), get(), responses).await;
+    assert!(read(response.unwrap()).await == page);
+}
+
+#[tokio::test]
+async fn a_body_error_has_the_inner_one_as_its_source_and_can_be_read_in_a_task() {
+    let server = Server::start(Link::Http1, [Act::Truncate(noise(100, 0))]);
+    let client = instant(exact()).layer(Link::Http1.client());
+    let response = client.oneshot(request("GET", &server.url, "")).await;
+    let error = anyhow::Error::from(response.unwrap().collect().await.unwrap_err());
+    assert!(error.chain().any(|cause| cause.is::<hyper::Error>()));
+
+    let boxed = |body: http_body_util::Full<Bytes>| body.map_err(BoxError::from).boxed();
+    let inner =
+        tower::util::MapResponse::new(script([status(200).body("text")]), move |r: Response<_>| {
+            r.map(boxed)
+        });
+    let response = layer(exact()).layer(inner).oneshot(get()).await.unwrap();
+    let task = tokio::spawn(async { response.into_body().collect().await.unwrap().to_bytes() });
+    assert_eq!(task.await.unwrap(), "text");
 }
 
 #[tokio::test]

@@ -1,5 +1,6 @@
 //! Short ways to build policies, requests and scripted runs.
 
+use std::convert::Infallible;
 use std::pin::Pin;
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
@@ -9,6 +10,7 @@ use http::{HeaderMap, Request};
 use http_body::Frame;
 use http_body_util::{BodyExt, Full, StreamBody};
 use tokio::sync::mpsc;
+use tower::util::MapErr;
 use tower::{Layer, Service};
 use tower_reprise::testing::{Script, Step};
 use tower_reprise::{
@@ -68,6 +70,11 @@ pub fn status(status: u16) -> Step {
 
 pub fn script(steps: impl IntoIterator<Item = impl Into<Step>>) -> Script {
     Script::new(TokioClock, steps)
+}
+
+/// `script` as a handler, which cannot fail.
+pub fn infallible(script: Script) -> MapErr<Script, fn(BoxError) -> Infallible> {
+    MapErr::new(script, |error| panic!("{error}"))
 }
 
 /// Sends `request` through `layer` to `script`, which is always ready.
@@ -153,4 +160,9 @@ pub fn paused<T>(test: impl Future<Output = T>) -> T {
         .build()
         .unwrap()
         .block_on(test)
+}
+
+/// A number from the environment.
+pub fn setting(name: &str, default: u64) -> u64 {
+    std::env::var(name).map_or(default, |value| value.parse().unwrap())
 }

@@ -207,3 +207,57 @@ async fn a_setting_on_a_clone_leaves_the_original_alone() {
             .is_empty()
     );
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_handle_reaches_every_layer_that_came_from_the_same_one() {
+    let original = layer(exact());
+    let early = original.handle();
+    let derived = original.clone().with_seed(1);
+    for (handle, attempts) in [(early, 2), (derived.handle(), 3)] {
+        handle.replace(exact().max_attempts(attempts).build().unwrap());
+        for layer in [&original, &derived, &derived.clone().mark_exhausted()] {
+            let (_, report) = send(layer, &script([503]), get()).await;
+            assert_eq!(report.attempts(), attempts);
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn under_a_nested_router_a_pattern_may_name_the_whole_path_or_its_rest() {
+    use tower::ServiceExt;
+    use tower_reprise::Reported;
+    // The first pattern must win over the second.
+    for (never, other) in [
+        ("/api/pay/{id}", "/other"),
+        ("/pay/{id}", "/other"),
+        ("/api/pay/{id}", "/{*rest}"),
+        ("/{tenant}/pay/{id}", "/{*rest}"),
+        ("/api/{*rest}", "/{*rest}"),
+        ("/pay/{id}", "/{*rest}"),
+        ("/pay/{id}", "/api/{*rest}"),
+        ("/pay/7", "/api/pay/{id}"),
+        ("/api/pay/{id}", "/pay/{id}"),
+    ] {
+        let routes = builder([Match::path(other)]).route(Match::path(never), Policy::never());
+        let fails = axum::routing::put(async || http::StatusCode::SERVICE_UNAVAILABLE);
+        let api = axum::Router::new().route("/pay/{id}", fails);
+        let api = api.layer(RetryLayer::server(routes.build().unwrap()));
+        let app = axum::Router::new().nest("/api", api);
+        let response = app.oneshot(request("PUT", "/api/pay/7", "")).await.unwrap();
+        let found = (response.status().as_u16(), response.report().attempts());
+        assert_eq!(found, (503, 1), "{never} {other}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_client_ignores_the_path_that_a_forwarded_request_came_in_with() {
+    let routes = builder([]).route(Match::path("/incoming"), Policy::never());
+    let mut forwarded = get();
+    let original = axum::extract::OriginalUri("/incoming".parse().unwrap());
+    forwarded.extensions_mut().insert(original);
+    let layer = RetryLayer::new(routes.build().unwrap());
+    assert_eq!(
+        send(&layer, &script([503]), forwarded).await.1.attempts(),
+        5
+    );
+}

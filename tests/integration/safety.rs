@@ -139,3 +139,48 @@ async fn the_users_classifiers_come_first_and_may_defer() {
         );
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_409_is_retried_only_if_another_attempt_with_the_same_key_may_still_be_running() {
+    use StopReason::{Permanent, Succeeded};
+    let lost = || Step::error(std::io::ErrorKind::ConnectionReset);
+    let keyed = || with_header(post(), KEY.0, KEY.1);
+    let hedged = exact().hedge(tower_reprise::Hedge::After(ms(10)));
+    let overtaken = vec![status(409).after(ms(15)), lost().after(ms(9))];
+    for (policy, request, steps, expected) in [
+        (
+            exact(),
+            keyed(),
+            vec![lost(), status(409), status(409)],
+            (4, Succeeded),
+        ),
+        (
+            exact().generate_key(true),
+            post(),
+            vec![lost(), status(409)],
+            (3, Succeeded),
+        ),
+        (hedged, keyed(), overtaken, (3, Succeeded)),
+        (exact(), keyed(), vec![status(409)], (1, Permanent)),
+        (
+            exact(),
+            keyed(),
+            vec![Step::refuse(), status(409)],
+            (2, Permanent),
+        ),
+        (exact(), put(""), vec![lost(), status(409)], (2, Permanent)),
+    ] {
+        let (_, report, _) = play(policy, steps.into_iter().chain([status(200)]), request).await;
+        assert_eq!((report.attempts(), report.stop_reason()), expected);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_failure_that_an_earlier_attempt_may_have_caused_says_so() {
+    for (first, says) in [(status(502), true), (Step::refuse(), false)] {
+        let delete = request("DELETE", "http://host.test/", "");
+        let (_, report, _) = play(exact(), [first, status(404)], delete).await;
+        let text = report.to_string();
+        assert_eq!(text.contains("another attempt may have taken effect"), says);
+    }
+}

@@ -15,7 +15,8 @@ use hyper_util::client::legacy::{Client, connect::HttpConnector};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use hyper_util::server::conn::auto;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
-use tokio::io::{AsyncRead, AsyncWrite};
+use rustls::server::{WebPkiClientVerifier, danger::ClientCertVerifier};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::sync::mpsc;
 use tower_reprise::{Body, BoxError};
@@ -39,6 +40,12 @@ pub enum Act {
     Stall,
     /// `REFUSED_STREAM`. On HTTP/1, closes without reading the body.
     Refuse,
+    /// A 303 to this URL.
+    SeeOther(String),
+    /// A 307 to this URL.
+    Moved(String),
+    /// Reads the request, then resets its HTTP/2 stream with this code.
+    ResetStream(h2::Reason),
 }
 
 impl From<u16> for Act {
@@ -113,11 +120,21 @@ fn provider() -> Arc<rustls::crypto::CryptoProvider> {
 }
 
 pub fn acceptor() -> tokio_rustls::TlsAcceptor {
+    acceptor_with(WebPkiClientVerifier::no_client_auth())
+}
+
+/// One that demands a certificate of its clients, which ours do not have.
+pub fn demanding_acceptor() -> tokio_rustls::TlsAcceptor {
+    let mut roots = rustls::RootCertStore::empty();
+    roots.add(IDENTITY.0.clone()).unwrap();
+    let verifier = WebPkiClientVerifier::builder_with_provider(roots.into(), provider());
+    acceptor_with(verifier.build().unwrap())
+}
+
+fn acceptor_with(clients: Arc<dyn ClientCertVerifier>) -> tokio_rustls::TlsAcceptor {
     let tls = rustls::ServerConfig::builder_with_provider(provider());
-    let tls = tls
-        .with_safe_default_protocol_versions()
-        .unwrap()
-        .with_no_client_auth();
+    let tls = tls.with_safe_default_protocol_versions().unwrap();
+    let tls = tls.with_client_cert_verifier(clients);
     let tls = tls.with_single_cert(vec![IDENTITY.0.clone()], IDENTITY.1.clone_key());
     Arc::new(tls.unwrap()).into()
 }
@@ -133,6 +150,39 @@ pub fn closed_port() -> (TcpSocket, SocketAddr) {
 pub fn open_port() -> (TcpListener, SocketAddr) {
     let (socket, address) = closed_port();
     (socket.listen(4096).unwrap(), address)
+}
+
+/// On each connection, reads until `is_complete`; then writes `reply` and closes.
+pub fn raw_server(reply: Vec<u8>, is_complete: fn(&[u8]) -> bool) -> SocketAddr {
+    let (listener, address) = open_port();
+    tokio::spawn(async move {
+        while let Ok((mut socket, _)) = listener.accept().await {
+            let reply = reply.clone();
+            tokio::spawn(async move {
+                let mut received = Vec::new();
+                while !is_complete(&received) && socket.read_buf(&mut received).await? > 0 {}
+                socket.write_all(&reply).await?;
+                socket.shutdown().await?;
+                // Closing with unread bytes would reset the connection under the reply.
+                socket.read_to_end(&mut received).await
+            });
+        }
+    });
+    address
+}
+
+/// The URL of an HTTP/2 server that answers the end of a request with a GOAWAY.
+pub fn goes_away(last_stream: u8, code: u8) -> String {
+    let settings = [0, 0, 0, 4, 0, 0, 0, 0, 0];
+    let goaway = [0, 0, 8, 7, 0, 0, 0, 0, 0];
+    let payload = [0, 0, 0, last_stream, 0, 0, 0, code];
+    let reply = [&settings[..], &goaway, &payload].concat();
+    Link::Http2.url(raw_server(reply, |bytes| bytes.windows(6).any(ends_stream)))
+}
+
+/// Whether these bytes are the type, flags and id of a DATA or HEADERS frame that ends stream 1.
+fn ends_stream(bytes: &[u8]) -> bool {
+    bytes == [0, 1, 0, 0, 0, 1] || bytes == [1, 5, 0, 0, 0, 1]
 }
 
 pub trait Behaviour: Send + Sync + 'static {
@@ -181,6 +231,10 @@ impl Server {
             applied: Mutex::default(),
         };
         Server::serve(port, link, Arc::new(script))
+    }
+
+    pub fn arrivals(&self) -> usize {
+        self.behaviour.arrived.load(Ordering::SeqCst)
     }
 
     pub fn applied(&self) -> Vec<Applied> {
@@ -278,7 +332,14 @@ async fn answer(
             futures_util::stream::iter(pieces).then(yielding),
         ))
     };
+    let redirect = |status, url| {
+        let response = Response::builder().status(status).header("location", url);
+        Ok(response.body(Body::empty())?)
+    };
     let (status, body) = match act {
+        Act::SeeOther(url) => return redirect(303, url),
+        Act::Moved(url) => return redirect(307, url),
+        Act::ResetStream(reason) => return Err(h2::Error::from(reason).into()),
         Act::Answer(status, body) => (status, body.into()),
         Act::Drip(status, body) => (status, slowly(chunked(&body, 1))),
         Act::Early(status) => (status, Body::empty()),

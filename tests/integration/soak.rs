@@ -79,10 +79,6 @@ fn soak_request(url: &str, id: u64) -> http::Request<tower_reprise::Body> {
     with_header(request(method, &url, stream(pieces)), "trailer", "checksum")
 }
 
-fn setting(name: &str, default: u64) -> u64 {
-    std::env::var(name).map_or(default, |value| value.parse().unwrap())
-}
-
 /// Resident kibibytes, and open descriptors.
 fn footprint() -> Option<(u64, u64)> {
     let pages = std::fs::read_to_string("/proc/self/statm").ok()?;

@@ -309,3 +309,23 @@ async fn a_first_try_success_is_observed_and_traced_when_nobody_asks_for_its_rep
             .contains("success after 1 attempt")
     );
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_observer_that_panics_takes_only_its_task_down() {
+    for code in [200, 404, 503] {
+        let layer = layer(exact()).with_observer(|_| panic!("in the observer"));
+        let task = tokio::spawn(async move { send(&layer, &script([code]), get()).await.1 });
+        assert!(task.await.unwrap_err().is_panic());
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_grpc_code_is_logged_by_its_name() {
+    let call = with_header(post(), "content-type", "application/grpc");
+    let steps = [status(200).header("grpc-status", "14")];
+    let log = logged(Level::INFO, play(exact(), steps, call)).await;
+    assert!(
+        log.contains("rpc.response.status_code=\"UNAVAILABLE\""),
+        "{log}"
+    );
+}

@@ -96,57 +96,16 @@ async fn after_a_reset_a_post_is_not_repeated_and_a_put_is() {
     }
 }
 
-/// Reads until the request's body, `x`, has arrived; then writes `reply` and closes.
-fn raw_server(reply: Vec<u8>, is_complete: fn(&[u8]) -> bool) -> std::net::SocketAddr {
-    let (listener, address) = open_port();
-    tokio::spawn(async move {
-        let (mut socket, _) = listener.accept().await.unwrap();
-        let mut received = Vec::new();
-        while !is_complete(&received) && socket.read_buf(&mut received).await.unwrap() > 0 {}
-        socket.write_all(&reply).await.unwrap();
-        socket.shutdown().await.unwrap();
-        // Closing with unread bytes would reset the connection under the reply.
-        drop(socket.read_to_end(&mut received).await);
-    });
-    address
-}
-
 #[tokio::test]
 async fn a_goaway_clears_only_the_streams_that_it_did_not_process() {
-    const DATA_X: &[u8] = &[0, 0, 1, 0, 1, 0, 0, 0, 1, b'x'];
     for (last_stream, code, expected) in [
         (0, 0, (ErrorKind::Refused, NotApplied)),
-        (0, 11, (ErrorKind::Refused, Permanent)),
+        (0, 11, (ErrorKind::Refused, NotApplied)),
         (1, 0, (ErrorKind::Reset, Transient)),
         (1, 2, (ErrorKind::Reset, Transient)),
     ] {
-        let settings = [0, 0, 0, 4, 0, 0, 0, 0, 0];
-        let goaway = [
-            0,
-            0,
-            8,
-            7,
-            0,
-            0,
-            0,
-            0,
-            0,
-            0,
-            0,
-            0,
-            last_stream,
-            0,
-            0,
-            0,
-            code,
-        ];
-        let has_body = |bytes: &[u8]| bytes.windows(DATA_X.len()).any(|frame| frame == DATA_X);
-        let url = Link::Http2.url(raw_server([&settings[..], &goaway].concat(), has_body));
-        assert_eq!(
-            diagnosis(Link::Http2.client(), &url).await,
-            expected,
-            "{last_stream} {code}"
-        );
+        let found = diagnosis(Link::Http2.client(), &goes_away(last_stream, code)).await;
+        assert_eq!(found, expected, "{last_stream} {code}");
     }
 }
 
@@ -267,4 +226,100 @@ async fn towers_own_errors_are_recognised() {
         diagnosis(shed, "/").await,
         (ErrorKind::Overloaded, NotApplied)
     );
+}
+
+#[test]
+fn a_connection_whose_runtime_ended_counts_as_reset() {
+    let runtime = || {
+        tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .build()
+            .unwrap()
+    };
+    for link in [Link::Http1, Link::Http2] {
+        let (lasting, ending) = (runtime(), runtime());
+        let server = lasting.block_on(async { Server::start(link, [200.into(), Act::Stall]) });
+        let client = link.client();
+        // The connection's task runs on `ending`, until the second request has arrived.
+        let (stop, stopped) = tokio::sync::oneshot::channel::<()>();
+        let (first, url) = (client.clone(), server.url.parse().unwrap());
+        let (connected, is_connected) = tokio::sync::oneshot::channel();
+        let thread = std::thread::spawn(move || {
+            ending.block_on(async {
+                read(first.get(url).await.unwrap()).await;
+                tokio::task::yield_now().await;
+                connected.send(()).unwrap();
+                drop(stopped.await);
+            });
+        });
+        let (found, ()) = lasting.block_on(async {
+            is_connected.await.unwrap();
+            let end_runtime = async {
+                while server.applied().len() < 2 {
+                    tokio::task::yield_now().await;
+                }
+                drop(stop);
+            };
+            tokio::join!(diagnosis(client, &server.url), end_runtime)
+        });
+        thread.join().unwrap();
+        assert_eq!(found, (ErrorKind::Reset, Transient), "{link:?}");
+    }
+}
+
+#[tokio::test]
+async fn a_refused_client_certificate_is_permanent() {
+    let (listener, address) = open_port();
+    tokio::spawn(async move {
+        while let Ok((socket, _)) = listener.accept().await {
+            let refused = demanding_acceptor().accept(socket).into_fallible().await;
+            // Closing with unread bytes would reset the connection under the alert.
+            drop(refused.unwrap_err().1.read_to_end(&mut Vec::new()).await);
+        }
+    });
+    for link in [Link::Tls1, Link::Tls2] {
+        let found = diagnosis(link.client(), &link.url(address)).await;
+        assert_eq!(found, (ErrorKind::Tls, Permanent), "{link:?}");
+    }
+}
+
+#[tokio::test]
+async fn a_proxy_that_wants_a_login_is_permanent_and_one_that_is_unwell_is_not() {
+    use hyper_util::client::legacy::connect::proxy::Tunnel;
+    for (status, verdict) in [(407, Permanent), (503, NotApplied)] {
+        let reply = format!("HTTP/1.1 {status} No\r\n\r\n").into_bytes();
+        let proxy = Link::Http1.url(raw_server(reply, |bytes| bytes.ends_with(b"\r\n\r\n")));
+        let tunnel = Tunnel::new(proxy.parse().unwrap(), HttpConnector::new());
+        let client = hyper_util::client::legacy::Client::builder(TokioExecutor::new());
+        let found = diagnosis(client.build(tunnel), "http://host.test/").await;
+        assert_eq!(found, (ErrorKind::Connect, verdict));
+    }
+}
+
+#[tokio::test]
+async fn a_reqwest_error_is_recognised_where_a_wrapper_hides_its_type() {
+    type Wrap = fn(reqwest::Error) -> BoxError;
+    let wrappers: [Wrap; 3] = [
+        |error| anyhow::Error::from(error).into(),
+        |error| anyhow::Error::from(error).context("loading").into(),
+        |error| reqwest_middleware::Error::from(error).into(),
+    ];
+    let client = reqwest::Client::builder().no_proxy().build().unwrap();
+    for wrap in wrappers {
+        for (act, attempts) in [
+            (404.into(), 1),
+            (503.into(), 5),
+            (Act::Answer(200, "not json".into()), 1),
+            (Act::Truncate("[1, 2]".into()), 5),
+        ] {
+            let server = Server::start(Link::Http1, [act.clone()]);
+            let get = async || {
+                let response = client.get(&server.url).send().await?;
+                response.error_for_status()?.json::<Vec<u8>>().await
+            };
+            let work = async || get().await.map_err(wrap);
+            let (_, report) = instant(exact()).run_idempotent(work).with_report().await;
+            assert_eq!(report.attempts(), attempts, "{act:?}");
+        }
+    }
 }

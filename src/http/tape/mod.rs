@@ -5,7 +5,6 @@
 //! decides which readers are live. A reader that is not ends in an error, never in a clean short
 //! end. Once recording stops, at most one reader is live, and frames are freed as it passes them.
 
-mod memory;
 mod track;
 mod waiting;
 
@@ -16,9 +15,9 @@ use std::task::{Context, Poll};
 use bytes::Bytes;
 use http_body::{Body, Frame, SizeHint};
 
-pub use self::memory::ReplayMemory;
 use self::track::Track;
-use super::response_body::less;
+use super::memory::Charge;
+use super::prefix::less;
 use crate::engine::BoxError;
 use crate::schedule::StopReason;
 use crate::sync::{Mutex, lock};
@@ -43,14 +42,9 @@ pub struct Reader {
 
 impl Recording {
     /// Starts recording `source`, with a reader for `attempt`.
-    pub fn new(
-        source: Source,
-        attempt: u32,
-        limit: usize,
-        memory: Arc<ReplayMemory>,
-    ) -> (Self, Reader) {
+    pub fn new(source: Source, attempt: u32, charge: Charge) -> (Self, Reader) {
         let hint = source.size_hint();
-        let mut track = Track::new(source, limit, memory);
+        let mut track = Track::new(source, charge);
         track.add_cursor(attempt);
         let tape = Arc::new(Mutex::new(track));
         let winner = None;
@@ -80,6 +74,19 @@ impl Recording {
         (tape.cursors.iter_mut()).for_each(|cursor| cursor.failed |= cursor.attempt == attempt);
     }
 
+    /// Whether the client has polled the reader of `attempt`, which is the latest.
+    pub fn was_polled(&self, attempt: u32) -> bool {
+        lock(&self.tape).last_polled == attempt
+    }
+
+    /// Stops recording, since no attempt can follow `attempt`.
+    pub fn leave_to(&self, attempt: u32) {
+        change(&self.tape, |tape| {
+            let reason = tape.closed.unwrap_or(StopReason::AttemptsUsed);
+            tape.close(reason, Some(attempt));
+        });
+    }
+
     /// Lets `attempt` finish its upload after the recording is dropped.
     pub fn commit(&mut self, attempt: u32) {
         self.winner = Some(attempt);
@@ -87,9 +94,9 @@ impl Recording {
 
     /// Starts over with a new `source`, which is not kept. The old readers are cut off.
     pub fn restart(&mut self, source: Source, attempt: u32) -> Reader {
-        let memory = lock(&self.tape).charge.memory().clone();
+        let charge = Charge::new(0, lock(&self.tape).charge.memory());
         let reader;
-        (*self, reader) = Self::new(source, attempt, 0, memory);
+        (*self, reader) = Self::new(source, attempt, charge);
         reader
     }
 

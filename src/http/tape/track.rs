@@ -1,7 +1,6 @@
 //! The state that a recording and its readers share.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
@@ -9,16 +8,14 @@ use http::HeaderMap;
 use http_body::Frame;
 
 use super::Source;
-use super::memory::{Charge, ReplayMemory};
 use super::waiting::Waiting;
 use crate::engine::BoxError;
+use crate::http::memory::Charge;
+use crate::http::prefix::unshare;
 use crate::schedule::StopReason;
 
 /// What a frame costs to keep beyond its bytes: its slot, and the header of its allocation.
 const FRAME_OVERHEAD: usize = 96;
-/// A frame below this is kept as a copy. It is as a rule a slice of a read buffer of 8 KiB or
-/// more, all of which it would keep alive without being charged for it.
-const SMALL_FRAME: usize = 4096;
 
 type Polled<T> = Poll<Result<T, BoxError>>;
 
@@ -38,6 +35,8 @@ pub struct Track {
     /// Why no further reader can be made, once that is so.
     pub closed: Option<StopReason>,
     pub charge: Charge,
+    /// The latest attempt whose reader has been polled.
+    pub last_polled: u32,
     pub waiting: Waiting,
 }
 
@@ -55,7 +54,7 @@ enum Piece {
 }
 
 impl Track {
-    pub fn new(source: Source, limit: usize, memory: Arc<ReplayMemory>) -> Self {
+    pub fn new(source: Source, charge: Charge) -> Self {
         Self {
             source: Some(source),
             ended: false,
@@ -63,7 +62,8 @@ impl Track {
             freed: 0,
             cursors: Vec::new(),
             closed: None,
-            charge: Charge::new(limit, memory),
+            charge,
+            last_polled: 0,
             waiting: Waiting::default(),
         }
     }
@@ -104,6 +104,7 @@ impl Track {
         attempt: u32,
         cx: &mut Context<'_>,
     ) -> Polled<(Option<Frame<Bytes>>, bool)> {
+        self.last_polled = self.last_polled.max(attempt);
         let index = self.cursor(attempt)?.read - self.freed;
         if index == self.frames.len() && !self.ended {
             match ready!(self.poll_source(cx))? {
@@ -156,12 +157,17 @@ impl Track {
     /// Keeps `frame`. If that passes a limit, the body is left to the oldest attempt that has not
     /// failed, so that a hedge never costs a request the upload that it would have had without one.
     fn record(&mut self, frame: Frame<Bytes>) {
-        let piece = match frame.into_data() {
-            Ok(data) if data.len() < SMALL_FRAME => Piece::Data(Bytes::copy_from_slice(&data)),
+        let mut piece = match frame.into_data() {
             Ok(data) => Piece::Data(data),
             Err(other) => Piece::Trailers(Box::new(other.into_trailers().unwrap_or_default())),
         };
-        if !self.charge.try_add(piece.cost()) {
+        if self.charge.try_add(piece.cost()) {
+            // A frame is a slice of a read buffer, all of which it would keep alive uncharged.
+            match &mut piece {
+                Piece::Data(data) => *data = Bytes::copy_from_slice(data),
+                Piece::Trailers(trailers) => unshare(trailers),
+            }
+        } else {
             let survivor = self.cursors.iter().min_by_key(|cursor| cursor.failed);
             self.close(StopReason::BodyTooLarge, survivor.map(|c| c.attempt));
         }

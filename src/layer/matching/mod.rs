@@ -2,6 +2,7 @@
 
 mod paths;
 mod pattern;
+mod specificity;
 
 use std::borrow::Cow;
 
@@ -11,6 +12,7 @@ use http::uri::Authority;
 use http::{HeaderMap, Method, Uri};
 
 use self::paths::Paths;
+use self::specificity::Specificity;
 use super::{BuildError, Match};
 use crate::http::host_of;
 
@@ -20,6 +22,8 @@ pub struct Index {
     /// By what follows `*.`.
     wildcard: HashMap<Box<str>, Paths>,
     any: Paths,
+    /// For each route, in order.
+    specificities: Vec<Specificity>,
 }
 
 impl Index {
@@ -50,6 +54,8 @@ impl Index {
             let rule = "no request would match; for any method, leave it out";
             return Err(BuildError::new("methods", none, rule));
         }
+        let specificity = Specificity::new(requests, segments.as_deref());
+        self.specificities.push(specificity);
         paths.insert(segments, methods, route).map_err(|other| {
             let problem = format!(
                 "ties with {}, which has the same host, path and method; narrow or merge them",
@@ -59,8 +65,37 @@ impl Index {
         })
     }
 
-    pub fn find(&self, method: &Method, uri: &Uri, headers: &HeaderMap) -> Option<usize> {
-        let path = uri.path();
+    /// The request's route. Under a nested router a pattern may be written for the URI's path or
+    /// for the `whole_path`, and the more specific match wins.
+    pub fn find(
+        &self,
+        method: &Method,
+        uri: &Uri,
+        headers: &HeaderMap,
+        whole_path: Option<&str>,
+    ) -> Option<usize> {
+        let by_own = self.find_path(uri.path(), method, uri, headers);
+        let Some(whole_path) = whole_path.filter(|whole| *whole != uri.path()) else {
+            return by_own;
+        };
+        let by_whole = self.find_path(whole_path, method, uri, headers);
+        let depth = |path: &str| path.matches('/').count();
+        let removed = depth(whole_path).saturating_sub(depth(uri.path()));
+        let rank = |route: Option<usize>, skip| Some(self.specificities.get(route?)?.past(skip));
+        if rank(by_own, 0) > rank(by_whole, removed) {
+            by_own
+        } else {
+            by_whole
+        }
+    }
+
+    fn find_path(
+        &self,
+        path: &str,
+        method: &Method,
+        uri: &Uri,
+        headers: &HeaderMap,
+    ) -> Option<usize> {
         let find = |paths: &Paths| paths.find(path, method);
         let by_host = || {
             let host = normal(host_of(match uri.authority() {
