@@ -16,7 +16,7 @@ use axum::extract::{Request, State};
 use axum::response::{IntoResponse, Response};
 use axum::serve::ListenerExt;
 use clap::Parser;
-use http::header::{CONNECTION, HOST, TE, TRANSFER_ENCODING};
+use http::header::{CONNECTION, COOKIE, HOST, TE, TRANSFER_ENCODING, VIA};
 use http::{HeaderMap, HeaderValue, StatusCode, Version};
 use tokio::net::TcpListener;
 use tower::{Layer, ServiceExt};
@@ -52,11 +52,18 @@ async fn forward(State(upstream): State<Upstream>, request: Request) -> Response
     let Some(Ok(uri)) = target.map(|target| format!("{}{target}", upstream.base).parse()) else {
         return StatusCode::BAD_REQUEST.into_response();
     };
+    let via = HeaderValue::from_static(match head.version {
+        Version::HTTP_10 => "1.0 reprise",
+        Version::HTTP_2 => "2 reprise",
+        _ => "1.1 reprise",
+    });
     (head.uri, head.version) = (uri, Version::HTTP_11);
     head.extensions.clear();
     head.headers.remove(HOST);
     let wants_trailers = head.headers.get(TE).is_some_and(|te| te == "trailers");
     remove_hop_headers(&mut head.headers);
+    join_cookies(&mut head.headers);
+    head.headers.append(VIA, via);
     if wants_trailers {
         head.headers
             .insert(TE, HeaderValue::from_static("trailers"));
@@ -76,6 +83,21 @@ async fn forward(State(upstream): State<Upstream>, request: Request) -> Response
             response.into_response()
         }
         Err(error) => error.into_response(),
+    }
+}
+
+/// HTTP/2 may split cookies over several lines, and HTTP/1.1 allows one (RFC 9113 §8.2.3).
+fn join_cookies(headers: &mut HeaderMap) {
+    let lines: Vec<_> = headers
+        .get_all(COOKIE)
+        .iter()
+        .map(|c| c.as_bytes())
+        .collect();
+    if lines.len() > 1
+        && let Ok(mut joined) = HeaderValue::from_bytes(&lines.join(&b"; "[..]))
+    {
+        joined.set_sensitive(true);
+        headers.insert(COOKIE, joined);
     }
 }
 

@@ -5,6 +5,7 @@ import http.client
 import http.server
 import os
 import pathlib
+import ssl
 import subprocess
 import tempfile
 import threading
@@ -59,13 +60,29 @@ class Case(unittest.TestCase):
         path.write_text(text)
         return path
 
-    def origin(self, *statuses, tls=None):
+    def tls(self):
+        """A server's TLS settings, and the file of its self-signed certificate."""
+        key, cert = self.folder / "key.pem", self.folder / "cert.pem"
+        extensions = ["-addext", "subjectAltName=IP:127.0.0.1", "-addext", "basicConstraints=CA:FALSE"]
+        make = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=test", *extensions]
+        subprocess.run([*make, "-keyout", key, "-out", cert], check=True, capture_output=True)
+        tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        tls.load_cert_chain(cert, key)
+        return tls, cert
+
+    def origin(self, *statuses, tls=None, ignored_connections=0):
         """A server that answers with these statuses, then the last again. Returns its URL and log."""
         server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
         server.seen, server.statuses = [], statuses
-        if tls:
-            server.socket = tls.wrap_socket(server.socket, server_side=True)
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+
+        def serve():
+            for _ in range(ignored_connections):
+                self.enterContext(server.socket.accept()[0])
+            if tls:
+                server.socket = tls.wrap_socket(server.socket, server_side=True)
+            server.serve_forever()
+
+        threading.Thread(target=serve, daemon=True).start()
         self.addCleanup(server.server_close)
         self.addCleanup(server.shutdown)
         return f"http{'s' if tls else ''}://127.0.0.1:{server.server_port}", server.seen

@@ -4,7 +4,6 @@ import hashlib
 import json
 import os
 import random
-import ssl
 import subprocess
 
 from rig import EXAMPLES, QUICK, ROOT, Case, sha256
@@ -82,13 +81,14 @@ class Commands(Case):
         done, report = self.fetch("--stdin", url, input="pay 5")
         self.assertEqual((done.returncode, done.stdout, report["outcome"], len(seen)), (1, "status 502", "failed", 1))
 
+    def test_fetch_retries_a_post_whose_first_handshake_stalled(self):
+        tls, cert = self.tls()
+        url, seen = self.origin(200, tls=tls, ignored_connections=1)
+        done, report = self.fetch("--data", "pay 5", url, env={"SSL_CERT_FILE": str(cert)})
+        self.assertEqual((done.returncode, len(seen), report["history"][0]["verdict"]), (0, 1, "not_applied"))
+
     def test_fetch_speaks_https_and_does_not_retry_a_bad_certificate(self):
-        key, cert = self.folder / "key.pem", self.folder / "cert.pem"
-        extensions = ["-addext", "subjectAltName=IP:127.0.0.1", "-addext", "basicConstraints=CA:FALSE"]
-        make = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=test", *extensions]
-        subprocess.run([*make, "-keyout", key, "-out", cert], check=True, capture_output=True)
-        tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        tls.load_cert_chain(cert, key)
+        tls, cert = self.tls()
         url, _ = self.origin(503, 200, tls=tls)
         for env, expected in [({}, (1, 1, "failed")), ({"SSL_CERT_FILE": str(cert)}, (0, 2, "success"))]:
             done, report = self.fetch(url, env=env)

@@ -49,6 +49,14 @@ class Newcomer(Case):
     def test_the_readme_works_against_a_git_url(self):
         self.assert_retries(f'git = "{ROOT.as_uri()}"')
 
+    def test_a_certificate_that_native_tls_refuses_is_not_retried(self):
+        url, seen = self.origin(200, tls=self.tls()[0])
+        program = block("rust").replace("http://localhost:8080", url)
+        program = program.replace("build_http::<Full<Bytes>>()", "build::<_, Full<Bytes>>(hyper_tls::HttpsConnector::new())")
+        done = self.cargo(f'path = "{ROOT}"', program, "run", more='hyper-tls = "0.6"\n')
+        self.assertIn("failed after 1 attempt (tls)", done.stderr)
+        self.assertEqual(seen, [])
+
     def test_the_compiler_names_the_fix(self):
         service = "let mut client = layer.layer(inner::<http::Request<{0}>, Reply>()); let request: http::Request<{0}> = todo!(); "
         stream = service.format("http_body_util::StreamBody<()>")

@@ -6,6 +6,8 @@ import signal
 import socket
 import time
 
+import h2.connection
+import h2.events
 from prometheus_client.parser import text_string_to_metric_families
 
 from rig import QUICK, Case, send, sha256
@@ -46,6 +48,20 @@ class Proxy(Case):
         self.assertEqual((response.status, response.text), (200, "status 200"))
         expected = ("/base/a%20b?c=d", "1", None, url.removeprefix("http://"), sha256(b"onetwo"))
         self.assertEqual([(r[1], r[2]["x-own"], r[2]["x-hop"], r[2]["host"], r[3]) for r in seen], [expected] * 2)
+
+    def test_http2_cookies_are_joined_and_the_proxy_names_itself(self):
+        url, seen = self.origin(200)
+        host, port = self.quick(url).listening.split(":")
+        client = self.enterContext(socket.create_connection((host, int(port)), timeout=60))
+        http2 = h2.connection.H2Connection()
+        http2.initiate_connection()
+        line = [(":method", "GET"), (":scheme", "http"), (":authority", host), (":path", "/")]
+        http2.send_headers(1, [*line, ("cookie", "a=1"), ("via", "1.1 edge"), ("cookie", "b=2")], end_stream=True)
+        client.sendall(http2.data_to_send())
+        while not any(isinstance(event, h2.events.ResponseReceived) for event in http2.receive_data(client.recv(4096))):
+            client.sendall(http2.data_to_send())
+        [(_, _, headers, _)] = seen
+        self.assertEqual((headers.get_all("cookie"), headers.get_all("via")), (["a=1; b=2"], ["1.1 edge", "2 reprise"]))
 
     def test_a_callers_key_counts_only_on_a_route_that_trusts_it(self):
         url, seen = self.origin(502)

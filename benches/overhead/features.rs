@@ -1,12 +1,10 @@
 //! Each further feature, beside the nearest thing that tower offers.
 
-use std::cell::Cell;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use bytes::Bytes;
 use http_body_util::{BodyExt, Full};
 use tokio::runtime::Runtime;
-use tower::retry::Retry;
 use tower::{Layer, Service, ServiceExt, service_fn};
 use tower_reprise::{Hedge, Override, Policy, PolicyBuilder, RetryLayer};
 
@@ -43,33 +41,6 @@ fn around_ours<'a>(
     field
 }
 
-/// Calls that need the runtime to turn.
-fn awaited<'a>(
-    runtime: &'a Runtime,
-    size: u32,
-    mut service: impl Service<Request> + 'a,
-) -> Batch<'a> {
-    Box::new(move || {
-        let requests: Vec<_> = (0..size).map(|_| Shape::USUAL.request()).collect();
-        runtime.block_on(async {
-            let start = Instant::now();
-            for request in requests {
-                assert!(
-                    service
-                        .ready()
-                        .await
-                        .ok()
-                        .unwrap()
-                        .call(request)
-                        .await
-                        .is_ok()
-                );
-            }
-            start.elapsed().as_nanos() as f64 / f64::from(size)
-        })
-    })
-}
-
 #[derive(Clone)]
 struct Always;
 
@@ -88,28 +59,6 @@ pub fn run(runtime: &Runtime) {
     let (inner, policy) = (inner::<Request, Response>, Policy::builder);
     let get = || Shape::USUAL.request();
 
-    let flaky = || {
-        let calls = std::rc::Rc::new(Cell::new(0));
-        service_fn(move |request: Request| {
-            later::<Response>(
-                request,
-                if calls.replace(calls.get() + 1) % 3 == 2 {
-                    200
-                } else {
-                    503
-                },
-            )
-        })
-    };
-    table.race("two retries with zero delay", || {
-        let peer = Retry::new(TowerPolicy::new(Duration::ZERO), flaky());
-        let ours = awaited(runtime, 64, ours(policy().base(Duration::ZERO), flaky()));
-        vec![
-            ("bare", awaited(runtime, 64, inner())),
-            (OURS, ours),
-            (TOWER, awaited(runtime, 2, peer)),
-        ]
-    });
     table.race("attempt timeout (tower: + `Timeout`)", || {
         let peer = tower(tower::timeout::Timeout::new(inner(), SECOND));
         versus(get, ours(policy().attempt_timeout(SECOND), inner()), peer)

@@ -2,13 +2,15 @@
 
 use std::io::IsTerminal;
 use std::path::Path;
+use std::time::Duration;
 
 use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
+use hyper_timeout::TimeoutConnector;
 use hyper_util::client::legacy::{Client, connect::HttpConnector};
 use hyper_util::rt::{TokioExecutor, TokioTimer};
 use tower_reprise::{BoxError, Config, Policy, Routes};
 
-pub type HttpsClient<B> = Client<HttpsConnector<HttpConnector>, B>;
+pub type HttpsClient<B> = Client<TimeoutConnector<HttpsConnector<HttpConnector>>, B>;
 
 /// A hyper client for HTTP and HTTPS, which trusts the system's certificates.
 pub fn client<B: http_body::Body<Data: Send> + Send>() -> HttpsClient<B> {
@@ -23,8 +25,15 @@ pub fn client<B: http_body::Body<Data: Send> + Send>() -> HttpsClient<B> {
         .https_or_http()
         .enable_all_versions()
         .wrap_connector(tcp);
+    // It covers the handshake. A request that times out here was never sent, so even a POST is retried.
+    let mut connector = TimeoutConnector::new(connector);
+    connector.set_connect_timeout(Some(Duration::from_secs(5)));
     Client::builder(TokioExecutor::new())
         .pool_timer(TokioTimer::new())
+        .timer(TokioTimer::new())
+        // Pings end an HTTP/2 connection that has gone silent.
+        .http2_keep_alive_interval(Duration::from_secs(30))
+        .http2_keep_alive_timeout(Duration::from_secs(10))
         .build(connector)
 }
 

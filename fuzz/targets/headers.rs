@@ -8,13 +8,16 @@ use tower::{Layer, Service};
 use tower_reprise::testing::{Script, Step};
 use tower_reprise::{MockClock, Policy, RetryLayer};
 
-const NAMES: [&str; 6] = [
+const NAMES: [&str; 9] = [
     "retry-after",
     "date",
     "retry-after-ms",
     "grpc-retry-pushback-ms",
     "grpc-status",
     "x-should-retry",
+    "x-ratelimit-remaining",
+    "x-ratelimit-reset",
+    "ratelimit",
 ];
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
@@ -36,7 +39,8 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
         .build()
         .unwrap();
     let layer = RetryLayer::new(policy).with_clock(clock).with_seed(1);
-    let mut request = http::Request::new(tonic::body::Body::empty());
+    let request = http::Request::post("/").header("content-type", "application/grpc");
+    let mut request = request.body(String::new()).unwrap();
     request
         .headers_mut()
         .insert("grpc-timeout", timeout.clone());
