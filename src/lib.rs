@@ -43,45 +43,58 @@
 //! | `tracing`, `metrics` | spans, events and counters, with no further setup |
 //! | `testing` | `testing::Script`, a scripted service |
 
+#![warn(unreachable_pub, unnameable_types)]
 #![cfg_attr(docsrs, feature(doc_cfg))]
 #![cfg_attr(
     not(test),
     deny(clippy::unwrap_used, clippy::expect_used, clippy::panic)
 )]
 
-mod budget;
-mod clock;
+#[macro_use]
+mod macros;
+
 #[cfg(feature = "config")]
 mod config;
-mod engine;
+mod destination;
+mod driver;
 mod http;
 mod integrations;
 mod layer;
-mod schedule;
+mod machine;
+mod plain;
+mod policy;
+mod report;
+mod routes;
 mod sync;
 #[cfg(feature = "testing")]
 pub mod testing;
+mod time;
+mod wiring;
 
-pub use crate::budget::Budget;
-pub use crate::clock::{Clock, MockClock, Sleep, SleepKind, TokioClock};
 #[cfg(feature = "config")]
 pub use crate::config::Config;
-pub use crate::engine::{
-    Answer, Attempt, BoxError, Error, ErrorKind, Event, EventKind, Hedge, Report, ResponseFuture,
-    Role, WithReport,
-};
+pub use crate::driver::{ResponseFuture, WithReport};
 pub use crate::http::{Body, BodyError, Reported, RequestBody, ResponseBody};
 #[cfg(feature = "reqwest")]
-pub use crate::integrations::reqwest::RequestBuilderExt;
-// The layer stands below the integrations, and is handed these from here.
-use crate::integrations::{LIBRARIES, telemetry};
-pub use crate::layer::{
-    BuildError, Client, Match, Override, Plain, Policy, PolicyBuilder, Protocol, Retry, RetryLayer,
-    Routes, RoutesBuilder, RoutesHandle, Server,
+pub use crate::integrations::RequestBuilderExt;
+pub use crate::layer::{Client, Override, Retry, RetryLayer, RoutesHandle, Server};
+pub use crate::plain::{Plain, PlainHook};
+pub use crate::policy::{
+    Budget, BuildError, Decision, Hedge, Jitter, Policy, PolicyBuilder, SimulateError, Simulation,
 };
-pub use crate::schedule::{
-    Decision, InvalidDue, Jitter, Outcome, SimulateError, Simulation, StopReason, Verdict, due_jobs,
+pub use crate::report::{
+    Answer, Attempt, BoxError, Error, ErrorKind, Event, EventKind, Outcome, Report, Role,
+    StopReason, Verdict,
 };
+pub use crate::routes::{Match, Routes, RoutesBuilder};
+pub use crate::time::{Clock, InvalidDue, MockClock, Sleep, SleepKind, TokioClock, due_jobs};
+
+/// The parameters of a [`ResponseFuture`]. You need them only to write its type down.
+pub mod future {
+    pub use crate::http::HttpExchange;
+    pub use crate::layer::Work;
+    pub use crate::plain::PlainExchange;
+}
 
 /// Compiles and runs the snippets in the README and the manual.
 #[cfg(doctest)]

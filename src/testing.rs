@@ -17,11 +17,11 @@
 //! # Ok(()) }
 //! ```
 
+use std::io;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
-use std::{fmt, io};
 
 use bytes::Bytes;
 use http::request::Parts;
@@ -29,9 +29,9 @@ use http::{HeaderMap, Request, Response};
 use http_body_util::{BodyExt, Full};
 use tower::Service;
 
-use crate::clock::{Clock, SleepKind, after};
-use crate::engine::BoxError;
+use crate::report::BoxError;
 use crate::sync::{Mutex, lock};
+use crate::time::{Clock, SleepKind, after};
 
 /// What a [`Script`] does with one request. A bare status converts into it.
 #[derive(Clone)]
@@ -120,14 +120,7 @@ impl From<u16> for Step {
     }
 }
 
-impl fmt::Debug for Step {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Step")
-            .field("action", &self.action)
-            .field("delay", &self.delay)
-            .finish_non_exhaustive()
-    }
-}
+partial_debug!(Step, |step| action: step.action, delay: step.delay);
 
 /// A request that a [`Script`] received.
 #[derive(Clone)]
@@ -143,15 +136,8 @@ pub struct Seen {
     pub trailers: Option<HeaderMap>,
 }
 
-impl fmt::Debug for Seen {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Seen")
-            .field("at", &self.at)
-            .field("method", &self.head.method)
-            .field("body_len", &self.body.as_ref().map(Bytes::len))
-            .finish_non_exhaustive()
-    }
-}
+partial_debug!(Seen, |seen|
+    at: seen.at, method: seen.head.method, body_len: seen.body.as_ref().map(Bytes::len));
 
 /// An HTTP service that plays its steps in order, repeats the last, and records each request.
 ///
@@ -226,11 +212,4 @@ where
     }
 }
 
-impl fmt::Debug for Script {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Script")
-            .field("steps", &self.0.steps)
-            .field("seen", &self.seen())
-            .finish()
-    }
-}
+partial_debug!(Script, |script| steps: script.0.steps, seen: script.seen());

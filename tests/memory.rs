@@ -99,7 +99,7 @@ fn the_future_adds_little_to_the_inner_one() {
         .layer(service_fn(answer))
         .call(get("/", 0));
     let added = size_of_val(&future) - size_of_val(&answer(get("/", 0)));
-    assert!(added <= 160, "{added}");
+    assert!(added <= 144, "{added}");
 }
 
 fn a_request_that_is_backing_off_holds_about_a_kibibyte() {
@@ -111,7 +111,7 @@ fn a_request_that_is_backing_off_holds_about_a_kibibyte() {
         future
     };
     let (_waiting, stats) = measure(|| (0..1000).map(start).collect::<Vec<_>>());
-    assert!(kept(stats) / 1000 <= 1100, "{}", kept(stats) / 1000);
+    assert!(kept(stats) / 1000 <= 1050, "{}", kept(stats) / 1000);
 }
 
 fn a_million_failing_hosts_take_bounded_memory_and_push_out_no_busy_one() {

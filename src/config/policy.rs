@@ -4,20 +4,12 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use super::value::{Keys, Setting, Value};
-use crate::budget::Budget;
-use crate::engine::Hedge;
-use crate::http::{CODE_NAMES, Statuses};
-use crate::layer::{BuildError, PolicyBuilder as Builder};
-use crate::schedule::Jitter;
+use crate::policy::{Budget, BuildError, Hedge, Jitter, PolicyBuilder as Builder, Statuses};
+use crate::report::GRPC_CODE_NAMES;
 
 /// `inherited`, changed by the policy's keys in `keys`.
-pub fn read(inherited: Builder, keys: &mut Keys<'_>) -> Result<Builder, BuildError> {
-    let mut b = keys.apply(
-        "max_attempts",
-        inherited,
-        Setting::whole,
-        Builder::max_attempts,
-    )?;
+pub(crate) fn read(mut b: Builder, keys: &mut Keys<'_>) -> Result<Builder, BuildError> {
+    b = keys.apply("max_attempts", b, Setting::whole, Builder::max_attempts)?;
     if let Some(setting) = keys.take("backoff") {
         b = backoff(b, &setting)?;
     }
@@ -35,13 +27,9 @@ pub fn read(inherited: Builder, keys: &mut Keys<'_>) -> Result<Builder, BuildErr
     b = keys.apply("buffer_responses", b, buffer, Builder::buffer_responses)?;
     b = keys.apply("hedge", b, |s| s.or_none(hedge), Builder::hedge)?;
     b = keys.apply("cooldown", b, Setting::flag, Builder::cooldown)?;
-    let inherited = b.budget.unwrap_or_default();
-    keys.apply(
-        "budget",
-        b,
-        |s| s.or_none(|s| budget(inherited, s)),
-        Builder::budget,
-    )
+    let inherited = b.settings.budget.unwrap_or_default();
+    let budget = |setting: &Setting<'_>| setting.or_none(|s| budget(inherited, s));
+    keys.apply("budget", b, budget, Builder::budget)
 }
 
 fn backoff(mut b: Builder, setting: &Setting<'_>) -> Result<Builder, BuildError> {
@@ -102,21 +90,15 @@ fn status_range(setting: &Setting<'_>) -> Option<RangeInclusive<u16>> {
         Value::Whole(status) => status.to_string(),
         _ => setting.word(),
     };
-    let status = |text: &str| {
-        text.trim()
-            .parse()
-            .ok()
-            .filter(|s| Statuses::VALID.contains(s))
-    };
+
     let (first, last) = match (text.strip_suffix("xx"), text.split_once('-')) {
-        (Some(class), _) => (
-            status(&format!("{class}00"))?,
-            status(&format!("{class}99"))?,
-        ),
-        (None, Some((first, last))) => (status(first)?, status(last)?),
-        (None, None) => (status(&text)?, status(&text)?),
+        (Some(class), _) => (format!("{class}00"), format!("{class}99")),
+        (None, Some((first, last))) => (first.to_owned(), last.to_owned()),
+        (None, None) => (text.clone(), text),
     };
-    (first <= last).then_some(first..=last)
+    let (first, last) = (first.trim().parse().ok()?, last.trim().parse().ok()?);
+    let is_valid = Statuses::VALID.contains(&first) && Statuses::VALID.contains(&last);
+    (is_valid && first <= last).then_some(first..=last)
 }
 
 fn grpc_code(setting: &Setting<'_>) -> Result<i32, BuildError> {
@@ -126,7 +108,9 @@ fn grpc_code(setting: &Setting<'_>) -> Result<i32, BuildError> {
     // `DeadlineExceeded`, as tonic spells it, is `DEADLINE_EXCEEDED`.
     let plain = |name: &str| name.replace('_', "").to_ascii_lowercase();
     let word = plain(&setting.word());
-    let code = (0..).zip(CODE_NAMES).find(|(_, name)| plain(name) == word);
+    let code = (0..)
+        .zip(GRPC_CODE_NAMES)
+        .find(|(_, name)| plain(name) == word);
     let expected = "expected a gRPC status code, such as \"UNAVAILABLE\" or 14";
     code.map(|(code, _)| code)
         .ok_or_else(|| setting.refuse(expected))

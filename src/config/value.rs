@@ -6,11 +6,11 @@ use std::time::Duration;
 
 use serde::Deserialize;
 
-use crate::layer::BuildError;
+use crate::policy::BuildError;
 
 #[derive(Clone, Deserialize)]
 #[serde(untagged)]
-pub enum Value {
+pub(crate) enum Value {
     Flag(bool),
     Whole(i64),
     Number(f64),
@@ -35,14 +35,14 @@ impl fmt::Debug for Value {
 }
 
 /// A table whose keys are asked for one by one. Any that is left over is unknown.
-pub struct Keys<'a> {
+pub(crate) struct Keys<'a> {
     prefix: String,
     table: &'a BTreeMap<String, Value>,
     known: Vec<&'static str>,
 }
 
 impl<'a> Keys<'a> {
-    pub fn new(prefix: impl Into<String>, table: &'a BTreeMap<String, Value>) -> Self {
+    pub(crate) fn new(prefix: impl Into<String>, table: &'a BTreeMap<String, Value>) -> Self {
         Self {
             prefix: prefix.into(),
             table,
@@ -50,13 +50,13 @@ impl<'a> Keys<'a> {
         }
     }
 
-    pub fn take(&mut self, key: &'static str) -> Option<Setting<'a>> {
+    pub(crate) fn take(&mut self, key: &'static str) -> Option<Setting<'a>> {
         self.known.push(key);
         Some(self.setting(key, self.table.get(key)?))
     }
 
     /// `set(target, value)` with the value that `read` finds under `key`, if the key is there.
-    pub fn apply<T, V>(
+    pub(crate) fn apply<T, V>(
         &mut self,
         key: &'static str,
         target: T,
@@ -69,7 +69,7 @@ impl<'a> Keys<'a> {
         })
     }
 
-    pub fn finish(self) -> Result<(), BuildError> {
+    pub(crate) fn finish(self) -> Result<(), BuildError> {
         let mut entries = self.table.iter();
         match entries.find(|(key, _)| !self.known.contains(&key.as_str())) {
             Some((key, value)) => {
@@ -87,24 +87,24 @@ impl<'a> Keys<'a> {
 }
 
 /// A value, and the key that it stands under.
-pub struct Setting<'a> {
+pub(crate) struct Setting<'a> {
     key: String,
     pub value: &'a Value,
 }
 
 impl<'a> Setting<'a> {
-    pub fn refuse(&self, problem: impl fmt::Display) -> BuildError {
+    pub(crate) fn refuse(&self, problem: impl fmt::Display) -> BuildError {
         BuildError::new(&self.key, self.value, problem)
     }
 
-    pub fn flag(&self) -> Result<bool, BuildError> {
+    pub(crate) fn flag(&self) -> Result<bool, BuildError> {
         match self.value {
             Value::Flag(flag) => Ok(*flag),
             _ => Err(self.refuse("expected true or false, without quotes")),
         }
     }
 
-    pub fn whole<T: TryFrom<i64>>(&self) -> Result<T, BuildError> {
+    pub(crate) fn whole<T: TryFrom<i64>>(&self) -> Result<T, BuildError> {
         match self.value {
             Value::Whole(whole) => {
                 T::try_from(*whole).map_err(|_| self.refuse("is negative or too large"))
@@ -113,7 +113,7 @@ impl<'a> Setting<'a> {
         }
     }
 
-    pub fn number(&self) -> Result<f64, BuildError> {
+    pub(crate) fn number(&self) -> Result<f64, BuildError> {
         match self.value {
             Value::Whole(whole) => Ok(*whole as f64),
             Value::Number(number) => Ok(*number),
@@ -122,7 +122,7 @@ impl<'a> Setting<'a> {
     }
 
     /// Without the spaces around it.
-    pub fn text(&self) -> Result<&'a str, BuildError> {
+    pub(crate) fn text(&self) -> Result<&'a str, BuildError> {
         match self.value {
             Value::Text(text) => Ok(text.trim()),
             _ => Err(self.refuse("expected text in quotes")),
@@ -130,12 +130,12 @@ impl<'a> Setting<'a> {
     }
 
     /// In lower case; empty if it is not text.
-    pub fn word(&self) -> String {
+    pub(crate) fn word(&self) -> String {
         self.text().unwrap_or_default().to_ascii_lowercase()
     }
 
     /// A comma is refused, since `1,500ms` could mean two things.
-    pub fn duration(&self) -> Result<Duration, BuildError> {
+    pub(crate) fn duration(&self) -> Result<Duration, BuildError> {
         let expected =
             "expected a duration with its unit, such as \"200ms\", \"1.5s\", \"2 min\" or \"24h\"";
         let word = Some(self.word()).filter(|word| !word.contains(','));
@@ -143,7 +143,7 @@ impl<'a> Setting<'a> {
         (signed.and_then(|signed| signed.try_into().ok())).ok_or_else(|| self.refuse(expected))
     }
 
-    pub fn size(&self) -> Result<usize, BuildError> {
+    pub(crate) fn size(&self) -> Result<usize, BuildError> {
         if let Value::Whole(_) = self.value {
             return self.whole();
         }
@@ -153,43 +153,39 @@ impl<'a> Setting<'a> {
     }
 
     /// `None` for `"none"`, and otherwise what `read` makes of it.
-    pub fn or_none<T>(
+    pub(crate) fn or_none<T>(
         &self,
         read: impl FnOnce(&Self) -> Result<T, BuildError>,
     ) -> Result<Option<T>, BuildError> {
         (self.word() != "none").then(|| read(self)).transpose()
     }
 
-    pub fn list(&self, fix: &str) -> Result<Vec<Self>, BuildError> {
+    pub(crate) fn list(&self, fix: &str) -> Result<Vec<Self>, BuildError> {
         let Value::List(items) = self.value else {
             return Err(self.refuse(format_args!("expected a list; {fix}")));
         };
         let key = || self.key.clone();
-        Ok(items
-            .iter()
-            .map(|value| Self { key: key(), value })
-            .collect())
+        let item = |value| Self { key: key(), value };
+        Ok(items.iter().map(item).collect())
     }
 
-    pub fn each<T>(
+    pub(crate) fn each<T>(
         &self,
         read: impl Fn(&Self) -> Result<T, BuildError>,
     ) -> Result<Vec<T>, BuildError> {
-        self.list("put it in [brackets]")?
-            .iter()
-            .map(read)
-            .collect()
+        let items = self.list("put it in [brackets]")?;
+        items.iter().map(read).collect()
     }
 
     /// A table whose keys are named after this one, as in `backoff.base`.
-    pub fn table(&self, fix: &str) -> Result<Keys<'a>, BuildError> {
+    pub(crate) fn table(&self, fix: &str) -> Result<Keys<'a>, BuildError> {
         let mut keys = self.top_table(fix)?;
         keys.prefix = format!("{}.", self.key);
         Ok(keys)
     }
 
     /// A table whose keys are named by themselves.
-    pub fn top_table(&self, fix: &str) -> Result<Keys<'a>, BuildError> {
+    pub(crate) fn top_table(&self, fix: &str) -> Result<Keys<'a>, BuildError> {
         match self.value {
             Value::Table(table) => Ok(Keys::new("", table)),
             _ => Err(self.refuse(format_args!("expected a table; {fix}"))),

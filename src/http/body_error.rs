@@ -2,7 +2,7 @@ use std::error::Error as StdError;
 use std::fmt;
 use std::sync::OnceLock;
 
-use crate::engine::BoxError;
+use crate::report::BoxError;
 use crate::sync::{Mutex, lock};
 
 /// The error of a [`ResponseBody`](crate::ResponseBody), whose inner body fails with `E`.

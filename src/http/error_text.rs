@@ -4,62 +4,64 @@
 //! Text can say that an error is permanent. It never proves that a request was not sent.
 
 use std::error::Error as StdError;
-use std::io;
 
 use super::libraries::Finding;
-use crate::engine::ErrorKind;
+use crate::report::ErrorKind;
+
+const BAD_REQUEST: Finding = Finding::Permanent(ErrorKind::Request);
+const BAD_LOGIN: Finding = Finding::Permanent(ErrorKind::Connect);
+const UNDECODABLE: Finding = Finding::PermanentUnlessCaused(ErrorKind::ResponseBody);
 
 /// How the errors of hyper-util's and hyper-rustls's connectors begin.
 const CONNECTOR: [(&str, Finding); 7] = [
     ("dns error", Finding::Transient(ErrorKind::Dns)),
-    ("invalid url", Finding::Permanent(ErrorKind::Request)),
-    ("unsupported scheme", Finding::Permanent(ErrorKind::Request)),
-    ("missing scheme", Finding::Permanent(ErrorKind::Request)),
-    (
-        "tunnel error: missing destination host",
-        Finding::Permanent(ErrorKind::Request),
-    ),
-    (
-        "tunnel error: proxy authorization required",
-        Finding::Permanent(ErrorKind::Connect),
-    ),
-    (
-        "socks error: credentials not accepted",
-        Finding::Permanent(ErrorKind::Connect),
-    ),
+    ("invalid url", BAD_REQUEST),
+    ("unsupported scheme", BAD_REQUEST),
+    ("missing scheme", BAD_REQUEST),
+    ("tunnel error: missing destination host", BAD_REQUEST),
+    ("tunnel error: proxy authorization required", BAD_LOGIN),
+    ("socks error: credentials not accepted", BAD_LOGIN),
 ];
 
 /// How reqwest's errors begin.
 const REQWEST: [(&str, Finding); 3] = [
-    ("builder error", Finding::Permanent(ErrorKind::Request)),
-    (
-        "error following redirect",
-        Finding::Permanent(ErrorKind::Request),
-    ),
-    (
-        "error decoding response body",
-        Finding::PermanentUnlessCaused(ErrorKind::ResponseBody),
-    ),
+    ("builder error", BAD_REQUEST),
+    ("error following redirect", BAD_REQUEST),
+    ("error decoding response body", UNDECODABLE),
 ];
 
-/// How rustls, OpenSSL and the systems' own libraries name a refused certificate.
-const REFUSED_CERTIFICATE: [&str; 5] = [
-    "certificate",
-    "unknownca",
-    "unknown ca",
-    "accessdenied",
-    "access denied",
+/// How OpenSSL and the libraries of macOS and Windows say that they refuse a certificate.
+const REFUSED_CERTIFICATE: [&str; 6] = [
+    "certificate verify failed",
+    "certificate chain",
+    "certificate has expired",
+    "certificate is not ",
+    "certificate was not trusted",
+    "certificate's cn name",
 ];
 
-pub fn recognise(cause: &(dyn StdError + 'static), connecting: bool) -> Option<Finding> {
+/// How rustls and OpenSSL name the alerts with which a server refuses a client's certificate. With
+/// TLS 1.3 those come after the handshake seemed to have worked.
+const REFUSING_ALERTS: [&str; 10] = [
+    "alert: certificate",
+    "alert: badcertificate",
+    "alert: unsupportedcertificate",
+    "alert: unknownca",
+    "alert: accessdenied",
+    "alert certificate",
+    "alert bad certificate",
+    "alert unsupported certificate",
+    "alert unknown ca",
+    "alert access denied",
+];
+
+pub(crate) fn recognise(cause: &(dyn StdError + 'static), connecting: bool) -> Option<Finding> {
     let text = cause.to_string().to_ascii_lowercase();
+    let has = |phrases: &[&str]| phrases.iter().any(|phrase| text.contains(phrase));
     let starts = if connecting { &CONNECTOR[..] } else { &REQWEST };
-    let listed = starts.iter().find(|(start, _)| text.starts_with(start));
-    // TLS 1.3 refuses a client's certificate with an alert after the handshake seemed to work.
-    let from_tls = connecting || (cause.is::<io::Error>() && text.contains("alert"));
-    if let Some((_, finding)) = listed {
+    if let Some((_, finding)) = starts.iter().find(|(start, _)| text.starts_with(start)) {
         Some(*finding)
-    } else if from_tls && REFUSED_CERTIFICATE.iter().any(|word| text.contains(word)) {
+    } else if has(&REFUSING_ALERTS) || (connecting && has(&REFUSED_CERTIFICATE)) {
         Some(Finding::Permanent(ErrorKind::Tls))
     } else {
         status(&text).map(Finding::Status)

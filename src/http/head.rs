@@ -11,7 +11,6 @@ use http::uri::{self, Authority, PathAndQuery};
 use http::{Extensions, HeaderMap, HeaderName, HeaderValue, Method, Request, Uri, Version};
 
 use super::pairs::{self, Pair, Pairs};
-use crate::engine::Describe;
 
 /// Buffers kept on each thread, and the largest that is kept.
 const SPARE_BUFFERS: u8 = 64;
@@ -23,7 +22,7 @@ thread_local! {
 
 /// A copy of a head, or of none. One pointer wide, because the future that holds it is moved.
 #[derive(Default)]
-pub struct Head(Option<Box<Buffer>>);
+pub(crate) struct Head(Option<Box<Buffer>>);
 
 #[derive(Default)]
 struct Buffer {
@@ -39,7 +38,7 @@ struct Buffer {
 
 impl Head {
     #[inline(always)]
-    pub fn copy<B>(request: &Request<B>) -> Self {
+    pub(crate) fn copy<B>(request: &Request<B>) -> Self {
         let mut buffer = flatten(request.method(), request.uri(), request.headers());
         buffer.version = request.version();
         if !request.extensions().is_empty() {
@@ -49,7 +48,7 @@ impl Head {
     }
 
     /// `None` for no head. Any head that `http`'s types can hold parses again.
-    pub fn rebuild(&self) -> Option<Parts> {
+    pub(crate) fn rebuild(&self) -> Option<Parts> {
         let buffer = self.0.as_ref()?;
         let flat = Bytes::copy_from_slice(buffer.pairs.as_bytes());
         let shared = |part: &[u8]| (!part.is_empty()).then(|| flat.slice_ref(part));
@@ -78,31 +77,27 @@ impl Head {
     }
 
     /// Frees the buffer's spare room, for a request that is about to wait.
-    pub fn shrink(&mut self) {
+    pub(crate) fn shrink(&mut self) {
         self.0.iter_mut().for_each(|buffer| buffer.pairs.shrink());
     }
 
-    pub fn authority(&self) -> Option<&str> {
+    fn authority(&self) -> Option<&str> {
         let authority = std::str::from_utf8(self.pairs().nth(1)?.name).ok();
         authority.filter(|authority| !authority.is_empty())
     }
 
-    pub fn header(&self, name: &str) -> Option<&[u8]> {
+    pub(crate) fn header(&self, name: &str) -> Option<&[u8]> {
         let mut headers = self.pairs().skip(2);
         Some(headers.find(|pair| pair.name == name.as_bytes())?.value)
     }
 
     fn pairs(&self) -> impl Iterator<Item = Pair<'_>> {
-        pairs::read(
-            self.0
-                .as_ref()
-                .map_or(&[], |buffer| buffer.pairs.as_bytes()),
-        )
+        let bytes = self.0.as_ref().map(|buffer| buffer.pairs.as_bytes());
+        pairs::read(bytes.unwrap_or_default())
     }
-}
 
-impl Describe for Head {
-    fn method(&self) -> Option<&str> {
+    /// The method, or `_OTHER` for one that no standard names.
+    pub(crate) fn method(&self) -> Option<&str> {
         const KNOWN: [&str; 10] = [
             "GET", "POST", "PUT", "DELETE", "HEAD", "PATCH", "OPTIONS", "QUERY", "CONNECT", "TRACE",
         ];
@@ -111,7 +106,7 @@ impl Describe for Head {
         Some(known.unwrap_or("_OTHER"))
     }
 
-    fn host(&self) -> Option<&str> {
+    pub(crate) fn host(&self) -> Option<&str> {
         self.authority().map(host_of)
     }
 }
@@ -134,10 +129,8 @@ fn flatten(method: &Method, uri: &Uri, headers: &HeaderMap) -> Box<Buffer> {
     let mut buffer = spare.ok().flatten().unwrap_or_default();
     let path = uri.path_and_query().map_or("", PathAndQuery::as_str);
     let authority = uri.authority().map_or("", Authority::as_str);
-    let line = [
-        (uri.scheme_str().unwrap_or(""), method.as_str()),
-        (authority, path),
-    ];
+    let scheme = uri.scheme_str().unwrap_or("");
+    let line = [(scheme, method.as_str()), (authority, path)];
     let line = line.map(|(name, value)| Pair::new(name, value.as_bytes(), false));
     let headers = headers
         .iter()
@@ -164,7 +157,7 @@ fn recycle(mut buffer: Box<Buffer>) {
 
 /// The host in `login@host:port`, where the host may be `[::1]` and the rest may be missing.
 #[inline]
-pub fn host_of(authority: &str) -> &str {
+pub(crate) fn host_of(authority: &str) -> &str {
     let mut end = authority.len();
     let mut bracketed = false;
     for (at, byte) in authority.bytes().enumerate().rev() {

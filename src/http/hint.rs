@@ -6,7 +6,7 @@ use http::header::DATE;
 use http::{HeaderMap, HeaderValue};
 use sfv::{Dictionary, List, ListEntry, Parser};
 
-use crate::engine::Advice;
+use crate::machine::Classified;
 
 const SHOULD_RETRY: [&str; 2] = ["x-should-retry", "stripe-should-retry"];
 const IN_MILLISECONDS: [&str; 3] = ["retry-after-ms", "x-ms-retry-after-ms", "x-amz-retry-after"];
@@ -17,17 +17,15 @@ const QUOTAS: [(&str, &str); 3] = [
     ("ratelimit-remaining", "ratelimit-reset"),
 ];
 
-/// What `headers` ask of a retry. `wall` stands in for a missing `Date`.
-pub fn advice(headers: &HeaderMap, wall: SystemTime) -> Advice {
+/// Notes in `result` what `headers` ask of a retry. `wall` stands in for a missing `Date`.
+pub(crate) fn read(headers: &HeaderMap, wall: SystemTime, result: &mut Classified) {
     let mut verdicts = SHOULD_RETRY.into_iter().flat_map(|n| texts(headers, n));
-    Advice {
-        wait: wait(headers, wall).unwrap_or_default(),
-        refused: verdicts.any(|value| value.eq_ignore_ascii_case("false")),
-    }
+    result.refused = verdicts.any(|value| value.eq_ignore_ascii_case("false"));
+    result.hint = wait(headers, wall).unwrap_or_default();
 }
 
 /// Tells the receiver not to retry, unless a hint invites it to.
-pub fn mark_exhausted(headers: &mut HeaderMap) {
+pub(crate) fn mark_exhausted(headers: &mut HeaderMap) {
     if wait(headers, SystemTime::UNIX_EPOCH).is_none() {
         // A map that is full goes on as it is.
         let _ = headers.try_insert(SHOULD_RETRY[0], HeaderValue::from_static("false"));

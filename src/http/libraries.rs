@@ -1,18 +1,17 @@
 //! What the integrations know about other crates, in a form that this module can use without
 //! naming their types.
 
-use std::any::TypeId;
 use std::error::Error as StdError;
 
 use http::Extensions;
 
 use super::trace::WatchConnection;
-use crate::engine::{BoxError, ErrorKind};
+use crate::report::{BoxError, ErrorKind};
 
-pub struct Libraries {
+pub(crate) struct Libraries {
     pub recognisers: &'static [Recogniser],
-    /// Whether a service whose future has this type is a client itself, with no layer around it.
-    pub is_bare_client: fn(TypeId) -> bool,
+    /// Knows a client by the name of its type.
+    pub client_named: fn(&str) -> Inner,
     pub watch_connection: Option<WatchConnection>,
     /// The whole path of a request from which a nested router has removed a prefix.
     pub original_path: fn(&Extensions) -> Option<&str>,
@@ -20,15 +19,30 @@ pub struct Libraries {
     pub grpc_timeout: fn() -> Option<BoxError>,
 }
 
+/// What a layer is wrapped around.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[allow(dead_code, reason = "which variants are made depends on the features")]
+pub(crate) enum Inner {
+    Handlers,
+    /// These three are the clients themselves, with no layer around them.
+    Hyper,
+    Channel,
+    Reqwest,
+    /// Other layers around reqwest's client.
+    ReqwestStack,
+    /// Any other service.
+    Stack,
+}
+
 /// Knows the errors of one library. The flag says that the error arose while connecting.
-pub type Recogniser = fn(&(dyn StdError + 'static), bool) -> Option<Finding>;
+pub(crate) type Recogniser = fn(&(dyn StdError + 'static), bool) -> Option<Finding>;
 
 /// What one error in a chain of causes shows.
 #[derive(Clone, Copy, Debug)]
 #[allow(dead_code, reason = "which variants are made depends on the features")]
-pub enum Finding {
-    /// Nothing, and it adds no send of its own to the causes below.
-    Transparent,
+pub(crate) enum Finding {
+    /// The causes below arose in a gRPC channel, which makes one send for each call.
+    Channel,
     /// The causes below arose while connecting.
     Connecting,
     /// The causes below arose on a connection that was open.

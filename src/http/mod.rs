@@ -1,47 +1,50 @@
-//! HTTP for the loop: classify a result, keep a request, replay its body, read the server's hints.
+//! The HTTP protocol, gRPC included: keeps a request, replays its body, classifies its results and
+//! reads the server's hints.
 
-mod adapter;
+mod body;
 mod body_error;
-mod diagnose;
+mod classify_error;
+mod classify_response;
 mod error_text;
 mod exchange;
 mod grpc;
+mod grpc_timeout;
 mod head;
 mod hint;
-mod in_memory;
+mod kept_request;
 mod libraries;
 mod memory;
 mod pairs;
 mod prefix;
+mod replay;
+mod reported;
 mod request_body;
 mod response_body;
-mod rules;
+mod route;
 mod safety;
-mod statuses;
-mod tape;
 mod trace;
 mod wire;
 
-pub use adapter::Body;
+pub use body::Body;
 pub use body_error::BodyError;
-pub use diagnose::{Evidence, Sends, diagnose};
-#[cfg(feature = "hyper")]
-pub use error_text::recognise as recognise_text;
-pub use exchange::{HttpExchange, Options};
-pub use grpc::CODE_NAMES;
-pub use head::host_of;
-#[cfg(feature = "reqwest")]
-pub use in_memory::InMemory;
-#[cfg(any(feature = "hyper", feature = "rustls"))]
-pub use libraries::Finding;
-pub use libraries::Libraries;
-pub use memory::Memory;
-pub use request_body::{Guard, RequestBody};
-#[cfg(any(feature = "axum", feature = "reqwest", feature = "tonic"))]
-pub use request_body::{Rebuild, Repeat};
+pub(crate) use classify_error::{Evidence, classify_error, reclassify_error};
+pub use exchange::HttpExchange;
+pub(crate) use head::host_of;
+pub(crate) use kept_request::Options;
+pub(crate) use libraries::{Inner, Libraries};
+pub(crate) use memory::Memory;
+pub use reported::Reported;
+pub use request_body::RequestBody;
 pub use response_body::ResponseBody;
-pub use rules::{BoundRules, Boundary, Rules};
-pub use statuses::Statuses;
-#[cfg(feature = "hyper")]
-pub use trace::Connection;
-pub use wire::{ClientWire, Reported, ServerWire, Wire};
+pub(crate) use route::{HttpRoute, HttpSettings};
+#[allow(
+    unused_imports,
+    reason = "which of them are used depends on the features"
+)]
+pub(crate) use {
+    error_text::recognise as recognise_text,
+    libraries::Finding,
+    request_body::{Rebuild, Repeat},
+    trace::{Connection, Guard},
+    wire::Wire,
+};

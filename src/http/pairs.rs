@@ -14,12 +14,12 @@ const LEAST: usize = 1024;
 
 /// The buffer is kept initialised past `len`, so that a write needs one bounds check.
 #[derive(Default)]
-pub struct Pairs {
+pub(crate) struct Pairs {
     bytes: Box<[u8]>,
     len: usize,
 }
 
-pub struct Pair<'a> {
+pub(crate) struct Pair<'a> {
     pub name: &'a [u8],
     pub value: &'a [u8],
     pub flag: bool,
@@ -27,7 +27,7 @@ pub struct Pair<'a> {
 
 impl<'a> Pair<'a> {
     #[inline(always)]
-    pub fn new(name: &'a str, value: &'a [u8], flag: bool) -> Self {
+    pub(crate) fn new(name: &'a str, value: &'a [u8], flag: bool) -> Self {
         let name = name.as_bytes();
         Self { name, value, flag }
     }
@@ -36,7 +36,7 @@ impl<'a> Pair<'a> {
 impl Pairs {
     /// Replaces the contents. Each name is at most 65,535 bytes, as header names and authorities are.
     #[inline(always)]
-    pub fn fill<'a>(&mut self, first: [Pair<'a>; 2], rest: impl Iterator<Item = Pair<'a>>) {
+    pub(crate) fn fill<'a>(&mut self, first: [Pair<'a>; 2], rest: impl Iterator<Item = Pair<'a>>) {
         if self.bytes.len() < LEAST {
             self.resize(LEAST);
         }
@@ -53,11 +53,8 @@ impl Pairs {
     #[inline(always)]
     fn push(&mut self, at: usize, Pair { name, value, flag }: Pair<'_>) -> usize {
         let flagged = name.len() << 1 | usize::from(flag);
-        let window = self
-            .bytes
-            .get_mut(at..)
-            .and_then(<[u8]>::first_chunk_mut::<WINDOW>);
-        match window {
+        let rest = self.bytes.get_mut(at..);
+        match rest.and_then(<[u8]>::first_chunk_mut::<WINDOW>) {
             Some([first, second, room @ ..])
                 if name.len() <= SHORT_NAME && value.len() <= SHORT_VALUE =>
             {
@@ -85,7 +82,7 @@ impl Pairs {
         })
     }
 
-    pub fn shrink(&mut self) {
+    pub(crate) fn shrink(&mut self) {
         self.resize(self.len);
     }
 
@@ -95,17 +92,17 @@ impl Pairs {
         self.bytes = bytes.into();
     }
 
-    pub fn capacity(&self) -> usize {
+    pub(crate) fn capacity(&self) -> usize {
         self.bytes.len()
     }
 
-    pub fn as_bytes(&self) -> &[u8] {
+    pub(crate) fn as_bytes(&self) -> &[u8] {
         &self.bytes[..self.len]
     }
 }
 
 /// The pairs in what [`Pairs::as_bytes`] gave.
-pub fn read(mut bytes: &[u8]) -> impl Iterator<Item = Pair<'_>> {
+pub(crate) fn read(mut bytes: &[u8]) -> impl Iterator<Item = Pair<'_>> {
     std::iter::from_fn(move || {
         let (flagged, len, rest) = match bytes {
             [LONG, rest @ ..] => {

@@ -9,7 +9,7 @@ use bytes::Bytes;
 use http::{HeaderMap, HeaderValue};
 use http_body::{Body, Frame, SizeHint};
 
-use super::BodyError;
+use super::body_error::BodyError;
 use super::memory::{Charge, Memory};
 
 /// How much of a failed response is read while its request waits.
@@ -17,11 +17,11 @@ const DRAIN_LIMIT: usize = 64 * 1024;
 /// Frames read in one turn, so that a body which is always ready cannot hog the thread.
 const TURN: usize = 1024;
 
-pub type Polled<E> = Poll<Option<Result<Frame<Bytes>, BodyError<E>>>>;
+pub(crate) type Polled<E> = Poll<Option<Result<Frame<Bytes>, BodyError<E>>>>;
 
 /// A body that has been read from. It yields `read` and `excess`. Then it fails if it is
 /// `truncated`, and otherwise yields `rest` or `last`.
-pub struct Prefixed<B: Body> {
+pub(crate) struct Prefixed<B: Body> {
     read: Vec<u8>,
     /// What there was no need to copy of the last frame.
     excess: Bytes,
@@ -35,7 +35,7 @@ pub struct Prefixed<B: Body> {
 }
 
 impl<B: Body<Data = Bytes>> Prefixed<B> {
-    pub fn new(body: B) -> Self {
+    pub(crate) fn new(body: B) -> Self {
         Self {
             read: Vec::new(),
             excess: Bytes::new(),
@@ -48,7 +48,7 @@ impl<B: Body<Data = Bytes>> Prefixed<B> {
     }
 
     /// Reads until `limit` bytes are held, or the body has ended or failed.
-    pub fn poll_read(&mut self, limit: usize, cx: &mut Context<'_>) -> Poll<()> {
+    pub(crate) fn poll_read(&mut self, limit: usize, cx: &mut Context<'_>) -> Poll<()> {
         for _ in 0..TURN {
             let wants_more = self.read.len() + self.excess.len() < limit && self.has_more();
             // A lone frame is left as it is. Several are joined, up to the limit.
@@ -67,8 +67,13 @@ impl<B: Body<Data = Bytes>> Prefixed<B> {
     }
 
     /// Reads a failed response so that its connection is free, and keeps what `memory` has room
-    /// for. Ready once the inner body has been dropped.
-    pub fn poll_drain(&mut self, memory: &Arc<Memory>, cx: &mut Context<'_>) -> Poll<()> {
+    /// for. Unless it `reads`, it drops the rest at once. Ready when the inner body is gone.
+    pub(crate) fn poll_drain(
+        &mut self,
+        reads: bool,
+        memory: &Arc<Memory>,
+        cx: &mut Context<'_>,
+    ) -> Poll<()> {
         if self.drained.is_none() {
             self.drained = Some((0, Charge::new(DRAIN_LIMIT, memory)));
             let (read, excess) = (take(&mut self.read), take(&mut self.excess));
@@ -77,8 +82,9 @@ impl<B: Body<Data = Bytes>> Prefixed<B> {
         }
         for _ in 0..TURN {
             let seen = self.drained.as_ref().map_or(0, |(seen, _)| *seen);
-            if seen > DRAIN_LIMIT || !self.has_more() {
-                self.truncate();
+            if !reads || seen > DRAIN_LIMIT || !self.has_more() {
+                self.truncated |= self.has_more();
+                self.rest = None;
                 return Poll::Ready(());
             }
             let data = ready!(self.poll_data(cx));
@@ -88,10 +94,8 @@ impl<B: Body<Data = Bytes>> Prefixed<B> {
         Poll::Pending
     }
 
-    /// Drops what has not been read.
-    pub fn truncate(&mut self) {
-        self.truncated |= self.has_more();
-        self.rest = None;
+    pub(crate) fn is_draining(&self) -> bool {
+        self.drained.is_some()
     }
 
     /// Copies `data`, since a frame keeps the whole buffer alive that it was read into.
@@ -136,27 +140,20 @@ impl<B: Body<Data = Bytes>> Prefixed<B> {
         Poll::Ready(Bytes::new())
     }
 
-    /// The first bytes, after reading up to this `limit`.
-    pub fn prefix(&self, limit: usize) -> &[u8] {
-        let held: &[u8] = if self.read.is_empty() {
-            &self.excess
-        } else {
-            &self.read
+    pub(crate) fn prefix(&self, limit: usize) -> Option<&[u8]> {
+        let held: &[u8] = match self.read.is_empty() {
+            true => &self.excess,
+            false => &self.read,
         };
-        held.get(..limit).unwrap_or(held)
+        let is_broken = matches!(self.last, Some(Err(_)));
+        (!is_broken).then(|| held.get(..limit).unwrap_or(held))
     }
 
-    /// Whether reading ran into an error.
-    pub fn is_broken(&self) -> bool {
-        matches!(self.last, Some(Err(_)))
-    }
-
-    /// Stops counting what is kept against the layer, because the caller has it now.
-    pub fn hand_over(&mut self) {
+    pub(crate) fn hand_over(&mut self) {
         self.drained = None;
     }
 
-    pub fn poll_frame(&mut self, cx: &mut Context<'_>) -> Polled<B::Error> {
+    pub(crate) fn poll_frame(&mut self, cx: &mut Context<'_>) -> Polled<B::Error> {
         let frame = if !self.read.is_empty() {
             Some(Ok(Frame::data(take(&mut self.read).into())))
         } else if !self.excess.is_empty() {
@@ -175,18 +172,18 @@ impl<B: Body<Data = Bytes>> Prefixed<B> {
         Poll::Ready(frame).map_err(|error| BodyError::new(Some(error)))
     }
 
-    pub fn is_end_stream(&self) -> bool {
+    pub(crate) fn is_end_stream(&self) -> bool {
         let held = !self.read.is_empty() || !self.excess.is_empty();
         !(held || self.truncated || self.last.is_some() || self.has_more())
     }
 
-    pub fn size_hint(&self) -> SizeHint {
+    pub(crate) fn size_hint(&self) -> SizeHint {
         self.hint
     }
 }
 
 /// Gives each value memory of its own. As hyper reads them, they keep its read buffer alive.
-pub fn unshare(headers: &mut HeaderMap) {
+pub(crate) fn unshare(headers: &mut HeaderMap) {
     for value in headers.values_mut() {
         if let Ok(mut copy) = HeaderValue::from_bytes(value.as_bytes()) {
             copy.set_sensitive(value.is_sensitive());
@@ -196,7 +193,7 @@ pub fn unshare(headers: &mut HeaderMap) {
 }
 
 /// `hint`, once `read` more bytes have gone. It stays as exact, or as vague, as it was.
-pub fn less(hint: &SizeHint, read: usize) -> SizeHint {
+pub(crate) fn less(hint: &SizeHint, read: usize) -> SizeHint {
     let mut less = SizeHint::new();
     less.set_lower(hint.lower().saturating_sub(read as u64));
     if let Some(upper) = hint.upper() {

@@ -5,18 +5,17 @@ use bytes::Bytes;
 use http_body_util::combinators::{BoxBody, UnsyncBoxBody};
 use http_body_util::{BodyExt, Empty, Full};
 
-use super::Body;
-use super::adapter::Kind;
+use super::body::{Body, Kind};
 use super::memory::Charge;
-use super::tape::{Reader, Recording};
-use super::trace::Trace;
-use crate::engine::{BoxError, Halt, Role};
-use crate::schedule::StopReason;
+use super::replay::{Reader, Recording};
+use super::trace::Guard;
+use crate::driver::Abort;
+use crate::report::{BoxError, Role, StopReason};
 
 /// Makes a body of the inner service's type from one attempt's view of a stream.
-pub type Rebuild<B> = fn(Reader) -> B;
+pub(crate) type Rebuild<B> = fn(Reader) -> B;
 
-pub type BodyFactory = Arc<dyn Fn() -> Result<Body, BoxError> + Send + Sync>;
+pub(crate) type BodyFactory = Arc<dyn Fn() -> Result<Body, BoxError> + Send + Sync>;
 
 /// A request body type that the layer can build again for each attempt.
 ///
@@ -34,13 +33,14 @@ pub type BodyFactory = Arc<dyn Fn() -> Result<Body, BoxError> + Send + Sync>;
     note = "make the inner service take `tower_reprise::Body`, and send `request.map(tower_reprise::Body::wrap)`",
     note = "for the body type of axum, reqwest or tonic, turn on the tower-reprise feature of that name"
 )]
+#[allow(private_bounds, reason = "this seals the trait")]
 pub trait RequestBody: Repeat {}
 
 #[diagnostic::do_not_recommend]
 impl<B: Repeat> RequestBody for B {}
 
 /// The methods of [`RequestBody`]. It is not exported, which seals that trait.
-pub trait Repeat: Sized {
+pub(crate) trait Repeat: Sized {
     /// The same body again, if it is in memory.
     fn share(&mut self, guard: Guard<'_>) -> Option<Self>;
 
@@ -48,17 +48,6 @@ pub trait Repeat: Sized {
     fn take_stream(&mut self) -> Option<(Body, Rebuild<Self>)> {
         None
     }
-}
-
-/// What the copy of a body should do to keep its request from running twice.
-pub enum Guard<'a> {
-    /// Nothing: the request is safe to repeat.
-    None,
-    /// Keep the client from resending it, where that changes nothing else.
-    Unsafe,
-    /// The same, and note in the attempt's trace when it is polled. The client is bare and follows
-    /// no redirects, so it does not need the bytes in memory.
-    Watch(&'a mut Option<Arc<Trace>>),
 }
 
 macro_rules! in_memory {
@@ -94,8 +83,9 @@ boxed!(BoxBody, UnsyncBoxBody);
 impl Repeat for Body {
     #[inline]
     fn share(&mut self, guard: Guard<'_>) -> Option<Self> {
-        match &self.0 {
-            Kind::Memory(bytes) => Some(Self(Kind::Memory(bytes.share(guard)))),
+        match (&self.0, &guard) {
+            (Kind::Memory(bytes), Guard::Watch(_)) => Some(Self::wrap(guard.stream(bytes.clone()))),
+            (Kind::Memory(bytes), _) => Some(bytes.clone().into()),
             _ => None,
         }
     }
@@ -109,28 +99,30 @@ impl Repeat for Body {
 ///
 /// It carries its functions, and does not ask for `B: RequestBody`: rustc cannot prove that bound
 /// for a body with a boxed error when it checks whether an `async` block is `Send`.
-pub enum KeptBody<B> {
+pub(crate) enum KeptBody<B> {
     Nothing,
     Shared(B, fn(&mut B, Guard<'_>) -> Option<B>),
     Recorded(Box<Recorded<B>>),
 }
 
-pub struct Recorded<B> {
+pub(crate) struct Recorded<B> {
     recording: Recording,
     rebuild: Rebuild<B>,
     factory: Option<BodyFactory>,
+    /// The body of the next attempt.
+    claimed: Option<B>,
 }
 
 impl<B: RequestBody> KeptBody<B> {
     /// Keeps `body` if it is in memory, and leaves the first attempt's copy in its place.
     #[inline(always)]
-    pub fn share(body: &mut B, guard: Guard<'_>) -> Option<Self> {
+    pub(crate) fn share(body: &mut B, guard: Guard<'_>) -> Option<Self> {
         let first = body.share(guard)?;
         Some(Self::Shared(std::mem::replace(body, first), B::share))
     }
 
     /// Starts to record `body`, and leaves the first attempt's reader in its place.
-    pub fn record(body: &mut B, charge: Charge, factory: Option<&BodyFactory>) -> Self {
+    pub(crate) fn record(body: &mut B, charge: Charge, factory: Option<&BodyFactory>) -> Self {
         let Some((stream, rebuild)) = body.take_stream() else {
             return Self::Nothing;
         };
@@ -140,57 +132,65 @@ impl<B: RequestBody> KeptBody<B> {
             recording,
             rebuild,
             factory: factory.cloned(),
+            claimed: None,
         }))
     }
 }
 
 impl<B> KeptBody<B> {
     /// Why the body cannot be sent again, if so.
-    pub fn obstacle(&self) -> Option<StopReason> {
+    pub(crate) fn why_lost(&self) -> Option<StopReason> {
         let remade = |why: &_| *why == StopReason::BodyTooLarge && self.has_factory();
-        self.recording()?.obstacle().filter(|why| !remade(why))
+        self.recording()?.why_lost().filter(|why| !remade(why))
     }
 
-    pub fn recording(&self) -> Option<&Recording> {
+    pub(crate) fn recording(&self) -> Option<&Recording> {
         match self {
             Self::Recorded(recorded) => Some(&recorded.recording),
             _ => None,
         }
     }
 
-    pub fn has_factory(&self) -> bool {
+    pub(crate) fn has_factory(&self) -> bool {
         matches!(self, Self::Recorded(recorded) if recorded.factory.is_some())
     }
 
-    /// The stream for attempt `number`, or `None` for a body in memory, which is always at hand.
-    pub fn claim(&mut self, number: u32, role: Role) -> Result<Option<B>, Halt> {
+    /// Secures the body for attempt `number`. One in memory is always at hand.
+    pub(crate) fn claim(&mut self, number: u32, role: Role) -> Result<(), Abort> {
         let recorded = match self {
-            Self::Nothing => return Err(StopReason::BodyTooLarge.into()),
-            Self::Shared(..) => return Ok(None),
+            Self::Nothing => return Err((StopReason::BodyTooLarge, None)),
+            Self::Shared(..) => return Ok(()),
             Self::Recorded(recorded) => &mut **recorded,
         };
         let replayed = recorded.recording.replay(number, role == Role::Hedge);
         let reader = match (replayed, &recorded.factory) {
             (Err(StopReason::BodyTooLarge), Some(factory)) => {
-                let body = factory().map_err(|error| Halt::by(StopReason::BodyFailed, error))?;
+                let body = factory().map_err(|error| (StopReason::BodyFailed, Some(error)))?;
                 recorded.recording.restart(body.into_source(), number)
             }
-            (replayed, _) => replayed?,
+            (replayed, _) => replayed.map_err(|reason| (reason, None))?,
         };
-        Ok(Some((recorded.rebuild)(reader)))
+        recorded.claimed = Some((recorded.rebuild)(reader));
+        Ok(())
     }
 
-    /// A copy of a body in memory.
-    pub fn copy(&mut self, guard: Guard<'_>) -> Option<B> {
+    pub(crate) fn take_claimed(&mut self, guard: Guard<'_>) -> Option<B> {
         match self {
+            Self::Nothing => None,
             Self::Shared(body, share) => share(body, guard),
-            _ => None,
+            Self::Recorded(recorded) => recorded.claimed.take(),
+        }
+    }
+
+    pub(crate) fn drop_claimed(&mut self) {
+        if let Self::Recorded(recorded) = self {
+            recorded.claimed = None;
         }
     }
 
     /// Lets go of what is kept. Only the upload of `winner` goes on.
     #[inline]
-    pub fn release(&mut self, winner: Option<u32>) {
+    pub(crate) fn release(&mut self, winner: Option<u32>) {
         if let (Self::Recorded(recorded), Some(winner)) = (&mut *self, winner) {
             recorded.recording.commit(winner);
         }

@@ -1,13 +1,15 @@
-use std::fmt;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
+use http::Response;
 use http_body::{Body, Frame, SizeHint};
 use pin_project_lite::pin_project;
 
-use super::BodyError;
-use super::prefix::Prefixed;
+use super::body_error::BodyError;
+use super::memory::Memory;
+use super::prefix::{Prefixed, unshare};
 
 pin_project! {
     /// The inner service's response body, with whatever the layer has read of it put back in front.
@@ -28,16 +30,41 @@ impl<B: Body<Data = Bytes>> ResponseBody<B> {
     }
 
     /// The body in a form that the layer can read from, or `None` if it is empty.
-    pub(super) fn open(&mut self) -> Option<&mut Prefixed<B>> {
+    fn open(&mut self) -> Option<&mut Prefixed<B>> {
         if let Some(body) = self.untouched.take().filter(|body| !body.is_end_stream()) {
             self.opened = Some(Box::new(Prefixed::new(body)));
         }
-        self.opened()
+        self.opened.as_deref_mut()
     }
 
-    /// The same, if it has been [opened](Self::open) before.
-    pub(super) fn opened(&mut self) -> Option<&mut Prefixed<B>> {
-        self.opened.as_deref_mut()
+    /// Reads until `limit` bytes are held, or the body has ended or failed.
+    pub(super) fn poll_read(&mut self, limit: usize, cx: &mut Context<'_>) -> Poll<()> {
+        (self.open()).map_or(Poll::Ready(()), |body| body.poll_read(limit, cx))
+    }
+
+    /// Up to `limit` of the bytes that have been read, or `None` if reading ran into an error.
+    pub(super) fn prefix(&self, limit: usize) -> Option<&[u8]> {
+        (self.opened.as_ref()).map_or(Some(&[]), |opened| opened.prefix(limit))
+    }
+
+    /// Makes a failed response let go of its connection and its read buffers, and says whether it
+    /// has. Unless it `reads` the rest of the body for that, it drops it.
+    pub(super) fn drain(
+        response: &mut Response<Self>,
+        reads: bool,
+        memory: &Arc<Memory>,
+        cx: &mut Context<'_>,
+    ) -> bool {
+        if !(response.body().opened.as_ref()).is_some_and(|opened| opened.is_draining()) {
+            unshare(response.headers_mut());
+        }
+        let body = response.body_mut().open();
+        body.is_none_or(|body| body.poll_drain(reads, memory, cx).is_ready())
+    }
+
+    /// Stops counting what has been read against the layer, because the caller has it now.
+    pub(super) fn hand_over(&mut self) {
+        self.opened.as_deref_mut().map(Prefixed::hand_over);
     }
 }
 
@@ -87,8 +114,4 @@ impl<B: Body> Default for ResponseBody<B> {
     }
 }
 
-impl<B: Body> fmt::Debug for ResponseBody<B> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("ResponseBody").finish_non_exhaustive()
-    }
-}
+partial_debug!(ResponseBody<B: Body>);

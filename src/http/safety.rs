@@ -5,29 +5,21 @@ use http::{HeaderMap, HeaderName, HeaderValue, Method};
 
 const IDEMPOTENCY_KEY: HeaderName = HeaderName::from_static("idempotency-key");
 
-/// What has been said of a request, beyond its method and headers.
-#[derive(Clone, Copy)]
-pub struct Declared {
-    /// By the request's own extension.
-    pub request: Option<bool>,
-    /// By its policy.
-    pub policy: Option<bool>,
-    /// Whether its `Idempotency-Key`, if it has one, proves anything.
-    pub trusts_key: bool,
-}
-
+/// `idempotent` is what its policy says, and `trusts_key` whether its `Idempotency-Key` would count.
 #[inline]
-pub fn is_repeatable(method: &Method, headers: &HeaderMap, declared: Declared) -> bool {
-    if let Some(mark) = declared.request {
-        return mark;
-    }
-    let idempotent = declared.policy.unwrap_or_else(|| method.is_idempotent());
-    (idempotent || (declared.trusts_key && has_key(headers)))
+pub(crate) fn is_repeatable(
+    method: &Method,
+    headers: &HeaderMap,
+    idempotent: Option<bool>,
+    trusts_key: impl FnOnce() -> bool,
+) -> bool {
+    let idempotent = idempotent.unwrap_or_else(|| method.is_idempotent());
+    (idempotent || (trusts_key() && has_key(headers)))
         && (method.is_safe() || !is_conditional(headers))
 }
 
 /// Gives a request that needs one a key, and says whether it did.
-pub fn generate_key(method: &Method, headers: &mut HeaderMap) -> bool {
+pub(crate) fn generate_key(method: &Method, headers: &mut HeaderMap) -> bool {
     if method.is_idempotent() || has_key(headers) {
         return false;
     }

@@ -2,8 +2,8 @@ use axum::extract::OriginalUri;
 use axum::response::{IntoResponse, Response};
 use http_body::Body as _;
 
-use crate::engine::Error;
 use crate::http::{Body, Guard, Rebuild, Repeat};
+use crate::report::Error;
 
 impl Repeat for axum::body::Body {
     #[inline]
@@ -23,6 +23,6 @@ impl IntoResponse for Error {
     }
 }
 
-pub fn original_path(extensions: &http::Extensions) -> Option<&str> {
+pub(crate) fn original_path(extensions: &http::Extensions) -> Option<&str> {
     Some(extensions.get::<OriginalUri>()?.path())
 }

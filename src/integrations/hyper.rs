@@ -1,6 +1,5 @@
 //! The errors of hyper, hyper-util and h2, and the connection that hyper-util's client picks.
 
-use std::any::TypeId;
 use std::error::Error as StdError;
 use std::mem::take;
 use std::sync::Arc;
@@ -9,14 +8,14 @@ use http::Extensions;
 use hyper_util::client::legacy;
 use hyper_util::client::legacy::connect::{CaptureConnection, capture_connection};
 
-use crate::engine::ErrorKind;
 use crate::http::{Connection, Finding, recognise_text};
+use crate::report::ErrorKind;
 
-pub fn is_client_future(future: TypeId) -> bool {
-    future == TypeId::of::<legacy::ResponseFuture>()
+pub(crate) fn client_name() -> &'static str {
+    std::any::type_name::<legacy::Client<(), ()>>()
 }
 
-pub fn recognise(cause: &(dyn StdError + 'static), connecting: bool) -> Option<Finding> {
+pub(crate) fn recognise(cause: &(dyn StdError + 'static), connecting: bool) -> Option<Finding> {
     (cause.downcast_ref().map(of_client))
         .or_else(|| cause.downcast_ref().map(of_connection))
         .or_else(|| Some(of_http2(cause.downcast_ref()?, connecting)))
@@ -70,7 +69,7 @@ fn of_http2(error: &h2::Error, connecting: bool) -> Finding {
 }
 
 /// `None` if the caller captures the connection, since hyper-util tells only one watcher.
-pub fn watch_connection(extensions: &mut Extensions) -> Option<Arc<dyn Connection>> {
+pub(crate) fn watch_connection(extensions: &mut Extensions) -> Option<Arc<dyn Connection>> {
     let mut request = http::Request::new(());
     let capture = capture_connection(&mut request);
     let callers = std::mem::replace(extensions, take(request.extensions_mut()));

@@ -4,8 +4,7 @@ use std::sync::Arc;
 
 use metrics::{Key, Label, Level, Metadata, SharedString, counter, gauge, histogram};
 
-use crate::engine::{Event, EventKind, Interest, Observer, Report, Role};
-use crate::schedule::StopReason;
+use crate::report::{Event, EventKind, Interest, Observer, Report, Role, StopReason};
 
 const ATTEMPTS: &str = "tower_reprise.attempts";
 const RETRIES: &str = "tower_reprise.retries";
@@ -15,7 +14,7 @@ const WAITERS: &str = "tower_reprise.waiters";
 const HEDGES_STARTED: &str = "tower_reprise.hedges_started";
 const HEDGES_WON: &str = "tower_reprise.hedges_won";
 
-pub struct Metrics {
+pub(crate) struct Metrics {
     route: SharedString,
     /// The keys of a success, made beforehand so that counting one allocates nothing. Handles are
     /// not kept, because the recorder may be installed later, or be local to a thread.
@@ -24,7 +23,7 @@ pub struct Metrics {
 }
 
 impl Metrics {
-    pub fn new(route: &Arc<str>) -> Self {
+    pub(crate) fn new(route: &Arc<str>) -> Self {
         let route = SharedString::from(route.clone());
         let by_route = Label::new("route", route.clone());
         let succeeded = Label::new("reason", StopReason::Succeeded.as_str());

@@ -7,7 +7,7 @@ mod hyper;
 #[cfg(feature = "metrics")]
 mod metrics;
 #[cfg(feature = "reqwest")]
-pub mod reqwest;
+mod reqwest;
 #[cfg(feature = "rustls")]
 mod rustls;
 #[cfg(feature = "tonic")]
@@ -15,13 +15,15 @@ mod tonic;
 #[cfg(feature = "tracing")]
 mod tracing;
 
-use std::any::TypeId;
 use std::sync::Arc;
 
-use crate::engine::Observer;
-use crate::http::Libraries;
+use crate::http::{Inner, Libraries};
+use crate::report::Observer;
 
-pub static LIBRARIES: Libraries = Libraries {
+#[cfg(feature = "reqwest")]
+pub use self::reqwest::RequestBuilderExt;
+
+pub(crate) static LIBRARIES: Libraries = Libraries {
     recognisers: &[
         #[cfg(feature = "reqwest")]
         reqwest::recognise,
@@ -32,16 +34,14 @@ pub static LIBRARIES: Libraries = Libraries {
         #[cfg(feature = "rustls")]
         rustls::recognise,
     ],
-    is_bare_client: |future| {
-        let tests: &[fn(TypeId) -> bool] = &[
-            #[cfg(feature = "hyper")]
-            hyper::is_client_future,
-            #[cfg(feature = "reqwest")]
-            reqwest::is_client_future,
-            #[cfg(feature = "tonic")]
-            tonic::is_client_future,
-        ];
-        tests.iter().any(|test| test(future))
+    client_named: |name| match name.split('<').next() {
+        #[cfg(feature = "hyper")]
+        name if name == hyper::client_name().split('<').next() => Inner::Hyper,
+        #[cfg(feature = "reqwest")]
+        Some(name) if name == std::any::type_name::<::reqwest::Client>() => Inner::Reqwest,
+        #[cfg(feature = "tonic")]
+        Some(name) if name == tonic::channel_name() => Inner::Channel,
+        _ => Inner::Stack,
     },
     #[cfg(feature = "hyper")]
     watch_connection: Some(hyper::watch_connection),
@@ -58,7 +58,7 @@ pub static LIBRARIES: Libraries = Libraries {
 };
 
 /// The observers that the enabled features give a route.
-pub fn telemetry(#[allow(unused_variables)] route: &Arc<str>) -> Vec<Arc<dyn Observer>> {
+pub(crate) fn telemetry(#[allow(unused_variables)] route: &Arc<str>) -> Vec<Arc<dyn Observer>> {
     vec![
         #[cfg(feature = "tracing")]
         Arc::new(tracing::Tracing),

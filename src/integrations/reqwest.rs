@@ -1,4 +1,3 @@
-use std::any::TypeId;
 use std::error::Error as StdError;
 use std::mem::{replace, take};
 use std::pin::Pin;
@@ -10,11 +9,11 @@ use http_body::Body as _;
 use reqwest::{Request, RequestBuilder, Response, ResponseBuilderExt};
 use tower::{Layer, Service};
 
-use crate::engine::{BoxError, Call, Error, ErrorKind, Report};
-use crate::http::{Body, Finding, Guard, HttpExchange, InMemory, Rebuild, Repeat, Reported};
+use crate::driver::{ResponseFuture, impl_future};
+use crate::http::{Body, Finding, Guard, HttpExchange, Inner, Rebuild, Repeat, Reported};
 use crate::http::{ResponseBody, Wire};
-use crate::layer::{Client, Override, Protocol, RetryLayer, Table, begin_http};
-use crate::schedule::StopReason;
+use crate::layer::{Client, Override, Retry, RetryLayer, reset};
+use crate::report::{BoxError, Error, ErrorKind, Report, StopReason};
 
 /// Sends a reqwest request through a [`RetryLayer`].
 ///
@@ -75,7 +74,7 @@ impl RequestBuilderExt for RequestBuilder {
 }
 
 async fn send(
-    mut client: crate::Retry<reqwest::Client>,
+    mut client: Retry<reqwest::Client>,
     request: reqwest::Result<Request>,
 ) -> Result<Response, Error> {
     let request =
@@ -90,78 +89,87 @@ impl Reported for Response {
     }
 }
 
-impl<E: Into<BoxError>> Protocol<Request, Response, E> for Client {
-    type Exchange = HttpExchange<ReqwestWire>;
+type Kept = HttpExchange<reqwest::Body, reqwest::Client>;
+type Held = http::Response<ResponseBody<reqwest::Body>>;
 
-    /// Lends the request's parts to one of `http`'s type, and takes them back. The conversion back
-    /// parses the URL again, so it is used only when there are extensions, which need it.
-    fn begin(&self, table: &Table, request: &mut Request, future: TypeId) -> Call<Self::Exchange> {
+impl<S> Service<Request> for Retry<S, Client>
+where
+    S: Service<Request, Response = Response, Error: Into<BoxError>> + Clone,
+{
+    type Response = Response;
+    type Error = Error;
+    type Future = ResponseFuture<S, S::Future, Kept, Held>;
+
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
+        self.get_mut().poll_ready(cx).map_err(Error::not_ready)
+    }
+
+    // Lends the request's parts to one of `http`'s type, and takes them back. The conversion back
+    // parses the URL again, so it is used only when there are extensions, which need it.
+    fn call(&mut self, mut request: Request) -> Self::Future {
         let (headers, body) = (take(request.headers_mut()), request.body_mut().take());
         let (has_body, version) = (body.is_some(), request.version());
         let bare = Request::new(request.method().clone(), request.url().clone());
         // This fails only for a URL that reqwest will refuse in its turn.
-        let mut lent = http::Request::try_from(replace(request, bare)).unwrap_or_default();
+        let mut lent = http::Request::try_from(replace(&mut request, bare)).unwrap_or_default();
         (*lent.headers_mut(), *lent.body_mut()) = (headers, body.unwrap_or_default());
-        let call = begin_http(table, &mut lent, future);
+        let inner = match self.kind {
+            Inner::Reqwest => Inner::Reqwest,
+            _ => Inner::ReqwestStack,
+        };
+        let begun = self.begin(&mut lent, inner);
         let (headers, body) = (take(lent.headers_mut()), take(lent.body_mut()));
         if !lent.extensions().is_empty()
             && let Ok(extended) = lent.try_into()
         {
-            *request = extended;
+            request = extended;
         }
         // A missing body has become an empty stream if that is needed to stop reqwest's resends.
         let has_body = has_body || body.as_bytes().is_none();
         (*request.headers_mut(), *request.body_mut()) = (headers, has_body.then_some(body));
         *request.version_mut() = version;
-        call
-    }
-
-    fn not_ready(error: E) -> Error {
-        Error::not_ready(error.into())
+        self.start(begun, request)
     }
 }
 
-#[derive(Debug)]
-pub struct ReqwestWire;
+impl_future! {
+    impl[S, F, E] for <S, F, Kept, Held> -> Result<Response, Error>,
+    reset: reset, on_error: Err,
+    where
+        S: Service<Request, Future = F, Error = E> + Clone,
+        F: Future<Output = Result<Response, E>>,
+        E: Into<BoxError>,
+}
 
-impl Wire for ReqwestWire {
+impl Wire<reqwest::Body> for Response {
     type Request = Request;
-    type Outgoing = reqwest::Body;
-    type Response = Response;
-    type Incoming = reqwest::Body;
-    type Ok = Response;
-    type Err = Error;
-
-    const REDIRECTS: bool = true;
+    type Body = reqwest::Body;
+    type Output = Self;
 
     fn request(request: http::Request<reqwest::Body>) -> Option<Request> {
         request.try_into().ok()
     }
 
-    fn head(response: &Response) -> (StatusCode, &HeaderMap) {
-        (response.status(), response.headers())
+    fn head(&self) -> (StatusCode, &HeaderMap) {
+        (self.status(), self.headers())
     }
 
     /// The conversion loses the URL, and the way back finds it in an extension.
-    fn open(response: Response) -> http::Response<reqwest::Body> {
-        let mut with_url = http::Response::builder().url(response.url().clone());
-        let mut response = http::Response::from(response);
+    fn open(self) -> http::Response<reqwest::Body> {
+        let mut with_url = http::Response::builder().url(self.url().clone());
+        let mut response = http::Response::from(self);
         if let Some(url) = with_url.extensions_mut() {
             response.extensions_mut().extend(take(url));
         }
         response
     }
 
-    fn close(response: http::Response<ResponseBody<reqwest::Body>>) -> Response {
+    fn close(response: Held) -> Self {
         response.map(reqwest::Body::wrap).into()
     }
 
-    fn pass(response: Response) -> Response {
-        response
-    }
-
-    fn fail(error: Error) -> Result<Response, Error> {
-        Err(error)
+    fn pass(self) -> Self {
+        self
     }
 }
 
@@ -182,7 +190,7 @@ impl Repeat for reqwest::Body {
         Some(match guard {
             Guard::None => bytes.into(),
             Guard::Unsafe if !bytes.is_empty() => bytes.into(),
-            guard => Self::wrap(InMemory::new(bytes).share(guard)),
+            guard => Self::wrap(guard.stream(bytes)),
         })
     }
 
@@ -191,13 +199,9 @@ impl Repeat for reqwest::Body {
     }
 }
 
-pub fn is_client_future(future: TypeId) -> bool {
-    future == TypeId::of::<<reqwest::Client as Service<Request>>::Future>()
-}
-
 /// An error that is left unrecognised counts as an unknown wrapper, which is right: reqwest may
 /// have followed redirects before it.
-pub fn recognise(cause: &(dyn StdError + 'static), _: bool) -> Option<Finding> {
+pub(crate) fn recognise(cause: &(dyn StdError + 'static), _: bool) -> Option<Finding> {
     let error = cause.downcast_ref::<reqwest::Error>()?;
     Some(match error.status() {
         Some(status) => Finding::Status(status.as_u16()),

@@ -2,37 +2,33 @@
 
 use std::error::Error as StdError;
 
-use rustls::{AlertDescription as Alert, Error as Tls};
+use rustls::{
+    AlertDescription::{self, *},
+    Error as Tls,
+};
 
-use crate::engine::ErrorKind;
 use crate::http::Finding;
+use crate::report::ErrorKind;
 
-pub fn recognise(cause: &(dyn StdError + 'static), connecting: bool) -> Option<Finding> {
-    let error = cause.downcast_ref::<Tls>()?;
-    let passing = matches!(
-        error,
-        Tls::DecryptError
-            | Tls::AlertReceived(
-                Alert::BadRecordMac
-                    | Alert::CloseNotify
-                    | Alert::InternalError
-                    | Alert::UserCanceled
-            )
-    );
-    // TLS 1.3 refuses a client's certificate only after the handshake seemed to have worked.
-    let refusal = matches!(
-        error,
-        Tls::AlertReceived(
-            Alert::AccessDenied
-                | Alert::BadCertificate
-                | Alert::CertificateExpired
-                | Alert::CertificateRequired
-                | Alert::CertificateRevoked
-                | Alert::CertificateUnknown
-                | Alert::UnknownCA
-                | Alert::UnsupportedCertificate
-        )
-    );
+const PASSING: [AlertDescription; 4] = [BadRecordMac, CloseNotify, InternalError, UserCanceled];
+
+/// TLS 1.3 refuses a client's certificate only after the handshake seemed to have worked.
+const REFUSALS: [AlertDescription; 8] = [
+    AccessDenied,
+    BadCertificate,
+    CertificateExpired,
+    CertificateRequired,
+    CertificateRevoked,
+    CertificateUnknown,
+    UnknownCA,
+    UnsupportedCertificate,
+];
+
+pub(crate) fn recognise(cause: &(dyn StdError + 'static), connecting: bool) -> Option<Finding> {
+    let (passing, refusal) = match cause.downcast_ref::<Tls>()? {
+        Tls::AlertReceived(alert) => (PASSING.contains(alert), REFUSALS.contains(alert)),
+        error => (*error == Tls::DecryptError, false),
+    };
     Some(match (connecting, passing, refusal) {
         (true, true, _) => Finding::Transient(ErrorKind::Tls),
         (true, false, _) | (false, _, true) => Finding::Permanent(ErrorKind::Tls),

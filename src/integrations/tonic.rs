@@ -1,10 +1,9 @@
-use std::any::TypeId;
 use std::error::Error as StdError;
 
 use http_body::Body as _;
 
-use crate::engine::{BoxError, ErrorKind};
 use crate::http::{Body, Finding, Guard, Rebuild, Repeat};
+use crate::report::{BoxError, ErrorKind};
 
 impl Repeat for tonic::body::Body {
     fn share(&mut self, _: Guard<'_>) -> Option<Self> {
@@ -16,11 +15,11 @@ impl Repeat for tonic::body::Body {
     }
 }
 
-pub fn is_client_future(future: TypeId) -> bool {
-    future == TypeId::of::<tonic::transport::channel::ResponseFuture>()
+pub(crate) fn channel_name() -> &'static str {
+    std::any::type_name::<tonic::transport::Channel>()
 }
 
-pub fn recognise(cause: &(dyn StdError + 'static), _: bool) -> Option<Finding> {
+pub(crate) fn recognise(cause: &(dyn StdError + 'static), _: bool) -> Option<Finding> {
     if let Some(status) = cause.downcast_ref::<tonic::Status>() {
         // A status with a cause was made from a transport error, which says more.
         return Some(match status.source() {
@@ -29,7 +28,7 @@ pub fn recognise(cause: &(dyn StdError + 'static), _: bool) -> Option<Finding> {
         });
     }
     if cause.is::<tonic::transport::Error>() {
-        Some(Finding::Transparent)
+        Some(Finding::Channel)
     } else if cause.is::<tonic::ConnectError>() {
         Some(Finding::Connecting)
     } else {
@@ -38,6 +37,6 @@ pub fn recognise(cause: &(dyn StdError + 'static), _: bool) -> Option<Finding> {
 }
 
 /// A generated client looks for a `Status` among an error's causes, and returns that.
-pub fn timeout_error() -> Option<BoxError> {
+pub(crate) fn timeout_error() -> Option<BoxError> {
     Some(tonic::Status::deadline_exceeded("the retry policy's time ran out").into())
 }

@@ -1,15 +1,17 @@
 //! A span for each retry or hedge and an event for each decision, with OpenTelemetry's names.
 
 use tracing::field::{DisplayValue, Empty, display};
+use tracing::level_filters::LevelFilter;
 use tracing::{Level, Span};
 
-use crate::engine::{Answer, Attempt, Event, EventKind, Interest, Observer, Report, Scope};
-use crate::http::CODE_NAMES;
-use crate::schedule::{StopReason, Verdict};
+use crate::report::{
+    Answer, Attempt, Event, EventKind, GRPC_CODE_NAMES, Interest, Observer, Report,
+};
+use crate::report::{Scope, Scoped, StopReason, Verdict};
 
 const TARGET: &str = "tower_reprise";
 
-pub struct Tracing;
+pub(crate) struct Tracing;
 
 /// An event about `attempt`, with the fields that all of them share.
 macro_rules! log {
@@ -34,22 +36,12 @@ impl Observer for Tracing {
         let none = None::<&Attempt>;
         match event.kind {
             EventKind::Resent { attempt, .. } => {
-                log!(
-                    DEBUG,
-                    event,
-                    Some(attempt),
-                    role = attempt.role.as_str(),
-                    "sending again"
-                );
+                let role = attempt.role.as_str();
+                log!(DEBUG, event, Some(attempt), role, "sending again");
             }
             EventKind::Retrying { attempt, delay } => {
-                log!(
-                    INFO,
-                    event,
-                    Some(attempt),
-                    delay = delay.as_secs_f64(),
-                    "retrying"
-                );
+                let delay = delay.as_secs_f64();
+                log!(INFO, event, Some(attempt), delay, "retrying");
             }
             EventKind::Queued => log!(DEBUG, event, none, "waiting for a token"),
             EventKind::Cancelled => log!(DEBUG, event, none, "cancelled by the caller"),
@@ -59,10 +51,10 @@ impl Observer for Tracing {
     }
 
     fn interest(&self) -> Interest {
-        Interest::WhenTracing
+        Interest::While(|| LevelFilter::current() == Level::TRACE)
     }
 
-    fn scope(&self, resent: &Event<'_>) -> Option<Box<dyn Scope>> {
+    fn scope(&self, resent: &Event<'_>) -> Option<Scoped> {
         let EventKind::Resent { attempt, .. } = resent.kind else {
             return None;
         };
@@ -83,16 +75,11 @@ impl Observer for Tracing {
 }
 
 fn finished(event: &Event<'_>, report: &Report) {
+    let (attempt, attempts) = (report.decisive(), report.attempts());
+    let stop_reason = report.stop_reason().as_str();
     macro_rules! at {
         ($level:ident) => {
-            log!(
-                $level,
-                event,
-                report.decisive(),
-                attempts = report.attempts(),
-                stop_reason = report.stop_reason().as_str(),
-                "{report}"
-            )
+            log!($level, event, attempt, attempts, stop_reason, "{report}")
         };
     }
     match report.stop_reason() {
@@ -129,7 +116,7 @@ fn http_status(attempt: &Attempt) -> Option<u16> {
 
 fn grpc_status(attempt: &Attempt) -> Option<&'static str> {
     match attempt.answer {
-        Answer::Grpc(code) => CODE_NAMES.get(usize::from(code)).copied(),
+        Answer::Grpc(code) => GRPC_CODE_NAMES.get(usize::from(code)).copied(),
         _ => None,
     }
 }

@@ -1,50 +1,87 @@
 //! Async closures, retried as plain requests that carry nothing.
 
-use super::plain::{Classify, Hook, PlainExchange, Voucher};
-use super::table::Table;
-use super::{Client, Plain, RetryLayer};
-use crate::engine::{Answer, BoxError, Judgement, Repeated, ResponseFuture, Start};
-use crate::schedule::Verdict;
+use std::pin::Pin;
+use std::task::{Context, Poll};
 
-/// `Ok` is a success, and an error is looked up like an HTTP client's.
-#[derive(Clone, Copy, Debug)]
-pub struct ByError;
+use tower::Service;
 
-impl<T, E> Classify<T, E> for ByError {
-    #[inline]
-    fn classify(&self, result: &Result<T, E>) -> Judgement {
-        match result {
-            Ok(_) => Judgement::answered(Verdict::Success, Answer::Value),
-            Err(_) => Judgement::UNREAD_ERROR,
-        }
+use super::retry_layer::RetryLayer;
+use super::service::Client;
+use crate::driver::{ResponseFuture, impl_future};
+use crate::plain::{Mode, Plain, PlainExchange, PlainHook};
+use crate::report::{BoxError, Error, Verdict};
+
+/// An async closure as the inner service of a [`ResponseFuture`]. Each attempt calls it once.
+pub struct Work<W>(W);
+
+impl<W, F, T, E> Service<()> for Work<W>
+where
+    W: FnMut() -> F,
+    F: Future<Output = Result<T, E>>,
+{
+    type Response = T;
+    type Error = E;
+    type Future = F;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), E>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, (): ()) -> F {
+        (self.0)()
     }
 }
 
-impl<C: Clone, H: Clone> Plain<C, H> {
-    #[inline]
-    fn run<F: FnMut() -> Fut, Fut, T>(
-        &self,
-        table: &Table,
-        mut work: F,
-        voucher: Voucher,
-    ) -> Running<F, Fut, T, C, H>
+partial_debug!(Work<W>);
+
+impl_future! {
+    impl[W, F, T, E, C, H] for <Work<W>, F, PlainExchange<(), C, H>, T> -> Result<T, Error>,
+    reset: |_| {}, on_error: Err,
     where
-        H: Hook<()>,
+        W: FnMut() -> F,
+        F: Future<Output = Result<T, E>>,
+        E: Into<BoxError>,
+        C: Fn(&Result<T, E>) -> Verdict,
+        H: PlainHook<()>,
+}
+
+type Running<W, F, T, C, H = ()> = ResponseFuture<Work<W>, F, PlainExchange<(), C, H>, T>;
+type ByError<T, E> = fn(&Result<T, E>) -> Verdict;
+
+impl<P> RetryLayer<P> {
+    #[inline]
+    fn start<W, F, T, E, C, H>(
+        &self,
+        mut work: W,
+        plain: Plain<C, H>,
+        mode: Mode,
+    ) -> Running<W, F, T, C, H>
+    where
+        W: FnMut() -> F,
+        F: Future<Output = Result<T, E>>,
+        E: Into<BoxError>,
+        C: Fn(&Result<T, E>) -> Verdict,
+        H: PlainHook<()>,
     {
-        let call = self.call(table, &(), voucher);
-        match call.start() {
-            Start::Now => ResponseFuture::sent(call, work(), || Repeated(work)),
-            Start::Later(run) => ResponseFuture::held(call, run, Repeated(work)),
-        }
+        let (route, destination) = self.live.load().default();
+        let exchange = PlainExchange::new(route, &(), plain, mode);
+        ResponseFuture::new(exchange, destination, |admitted, resends| {
+            (admitted.then(&mut work), resends.then_some(Work(work)))
+        })
     }
 }
 
-type Running<F, Fut, T, C, H> = ResponseFuture<Repeated<F>, Fut, PlainExchange<(), T, C, H>>;
-
-const BY_ERROR: Plain<ByError> = Plain {
-    classifier: ByError,
-    hook: (),
-};
+/// `Ok` is a success. The verdict on an error is left to the exchange, which can look into it.
+fn by_error<T, E>() -> Plain<ByError<T, E>> {
+    let classifier: ByError<T, E> = |result| match result {
+        Ok(_) => Verdict::Success,
+        Err(_) => Verdict::Transient,
+    };
+    Plain {
+        classifier,
+        hook: (),
+    }
+}
 
 /// Closures, under the layer's default policy. They share one bucket of its budget.
 impl RetryLayer<Client> {
@@ -67,26 +104,26 @@ impl RetryLayer<Client> {
     /// # }
     /// ```
     #[inline]
-    pub fn run_idempotent<F, Fut, T, E>(&self, work: F) -> Running<F, Fut, T, ByError, ()>
+    pub fn run_idempotent<F, Fut, T, E>(&self, work: F) -> Running<F, Fut, T, ByError<T, E>>
     where
         F: FnMut() -> Fut,
         Fut: Future<Output = Result<T, E>>,
         E: Into<BoxError>,
     {
-        BY_ERROR.run(&self.live.load(), work, Voucher::Caller)
+        self.start(work, by_error(), Mode::IdempotentClosure)
     }
 
     /// Like [`run_idempotent`](Self::run_idempotent), for a closure that must not take effect
     /// twice. Unless the policy is `idempotent`, it runs again only after an error that shows it
     /// had no effect; a connect error shows that only with `sends_once`.
     #[inline]
-    pub fn run<F, Fut, T, E>(&self, work: F) -> Running<F, Fut, T, ByError, ()>
+    pub fn run<F, Fut, T, E>(&self, work: F) -> Running<F, Fut, T, ByError<T, E>>
     where
         F: FnMut() -> Fut,
         Fut: Future<Output = Result<T, E>>,
         E: Into<BoxError>,
     {
-        BY_ERROR.run(&self.live.load(), work, Voucher::Nobody)
+        self.start(work, by_error(), Mode::Closure)
     }
 }
 
@@ -99,8 +136,8 @@ impl<C, H> RetryLayer<Plain<C, H>> {
         Fut: Future<Output = Result<T, E>>,
         E: Into<BoxError>,
         C: Fn(&Result<T, E>) -> Verdict + Clone,
-        H: Hook<()> + Clone,
+        H: PlainHook<()> + Clone,
     {
-        (self.protocol).run(&self.live.load(), work, Voucher::Classifier)
+        self.start(work, self.protocol.clone(), Mode::Classifier)
     }
 }

@@ -1,10 +1,9 @@
-use std::fmt;
 use std::sync::{Arc, Weak};
 
 use arc_swap::ArcSwap;
 
-use super::Routes;
 use super::table::Table;
+use crate::routes::Routes;
 use crate::sync::{Mutex, lock};
 
 /// Replaces a layer's routes while traffic flows. From
@@ -42,8 +41,4 @@ impl RoutesHandle {
     }
 }
 
-impl fmt::Debug for RoutesHandle {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("RoutesHandle").finish_non_exhaustive()
-    }
-}
+partial_debug!(RoutesHandle);

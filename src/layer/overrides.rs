@@ -1,10 +1,9 @@
-use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::Policy;
-use crate::engine::BoxError;
 use crate::http::{Body, Options};
+use crate::policy::Policy;
+use crate::report::BoxError;
 
 /// Settings for one request. Put it in the request's extensions.
 ///
@@ -60,12 +59,5 @@ impl Override {
     }
 }
 
-impl fmt::Debug for Override {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Override")
-            .field("policy", &self.policy)
-            .field("idempotent", &self.options.idempotent)
-            .field("deadline", &self.options.deadline)
-            .finish_non_exhaustive()
-    }
-}
+partial_debug!(Override, |own|
+    policy: own.policy, idempotent: own.options.idempotent, deadline: own.options.deadline);

@@ -1,15 +1,18 @@
-use std::fmt;
+use std::fmt::Debug;
 use std::sync::Arc;
 
 use arc_swap::ArcSwap;
 use tower::Layer;
 
-use super::table::{Settings, Table};
-use super::{Client, Plain, Policy, Retry, Routes, RoutesHandle, Server};
-use crate::clock::{Clock, Random};
-use crate::engine::{Event, Shared};
+use super::handle::RoutesHandle;
+use super::service::{Client, Retry};
+use super::table::{LayerSettings, Table};
+use crate::driver::Shared;
 use crate::http::Memory;
-use crate::schedule::Verdict;
+use crate::plain::Plain;
+use crate::report::{Attempt, BoxError, Event};
+use crate::routes::Routes;
+use crate::time::{Clock, seeded};
 
 /// Adds retries to a service.
 ///
@@ -32,63 +35,28 @@ pub struct RetryLayer<P = Client> {
 }
 
 impl RetryLayer<Client> {
-    /// A layer for a client: hyper, a tonic `Channel`, reqwest. It takes a [`Policy`] or [`Routes`].
-    pub fn new(routes: impl Into<Routes>) -> Self {
-        Self::bind(routes.into(), Settings::new(true), Client)
-    }
-
     /// For a gateway: an `Idempotency-Key` comes from a caller and proves nothing about the
     /// upstream, so it counts only on routes that [`trust_keys`](crate::PolicyBuilder::trust_keys).
     #[must_use]
     pub fn distrust_keys(self) -> Self {
-        self.change(|settings| settings.boundary.trust_keys = false)
+        self.change(|settings| settings.http.trust_keys = false)
     }
 }
 
-impl RetryLayer<Server> {
-    /// A layer in front of handlers: an axum `Router`, or one of its routes. It takes a [`Policy`]
-    /// or [`Routes`], and the error stays `Infallible`.
-    ///
-    /// **Handlers run again**, and a timeout **cancels a handler midway**, at whichever `.await` it
-    /// has reached. When that leaves no response, the caller gets an empty 504. A caller's
-    /// `Idempotency-Key` counts only on routes that [`trust_keys`](crate::PolicyBuilder::trust_keys).
-    pub fn server(routes: impl Into<Routes>) -> Self {
-        Self::bind(routes.into(), Settings::new(false), Server)
-    }
-}
-
-impl<C> RetryLayer<Plain<C>> {
-    /// A layer for any service with a `Clone` request.
-    ///
-    /// By calling a result [`Transient`](Verdict::Transient), `classifier` says that the request
-    /// may be repeated. It never sees an attempt that timed out or is being hedged, so those are
-    /// repeated only if the policy is [`idempotent`](crate::PolicyBuilder::idempotent).
-    ///
-    /// The policy's `classify_error` is asked first about an error. The policy's `before_retry`
-    /// runs with a blank head, which it must not edit: use [`before_retry`](Self::before_retry).
-    ///
-    /// ```
-    /// use std::io;
-    /// use tower::{Layer, service_fn};
-    /// use tower_reprise::{Policy, RetryLayer, Verdict};
-    ///
-    /// let layer = RetryLayer::plain(Policy::default(), |result: &io::Result<u64>| match result {
-    ///     Ok(_) => Verdict::Success,
-    ///     Err(error) if error.kind() == io::ErrorKind::TimedOut => Verdict::Transient,
-    ///     Err(_) => Verdict::Permanent,
-    /// });
-    /// let lookup = layer.layer(service_fn(|key: String| async move { io::Result::Ok(key.len() as u64) }));
-    /// ```
-    pub fn plain<T, E>(policy: Policy, classifier: C) -> Self
+impl<C, H> RetryLayer<Plain<C, H>> {
+    /// Runs `hook` before each retry or hedge, with the request and the attempt before. The
+    /// request it returns is used from then on; an error ends the request.
+    pub fn before_retry<Req, G, Fut>(self, hook: G) -> RetryLayer<Plain<C, G>>
     where
-        C: Fn(&Result<T, E>) -> Verdict + Clone,
+        G: Fn(Req, Attempt) -> Fut + Clone,
+        Fut: Future<Output = Result<Req, BoxError>> + Send + 'static,
     {
-        let hook = ();
-        Self::bind(
-            policy.into(),
-            Settings::new(false),
-            Plain { classifier, hook },
-        )
+        let classifier = self.protocol.classifier;
+        RetryLayer {
+            live: self.live,
+            family: self.family,
+            protocol: Plain { classifier, hook },
+        }
     }
 }
 
@@ -96,19 +64,19 @@ impl<P> RetryLayer<P> {
     /// Takes time from `clock` in place of tokio's. The budget starts afresh.
     #[must_use]
     pub fn with_clock(self, clock: impl Clock) -> Self {
-        self.change(|s| s.shared = Shared::new(Arc::new(clock), s.shared.random.clone()))
+        self.change(|s| s.shared = Shared::new(clock, s.shared.random.clone()))
     }
 
     /// Takes jitter from `draw`, which gives numbers from 0 to 1; 1 is the longest delay.
     #[must_use]
     pub fn with_random(self, draw: impl Fn() -> f64 + Send + Sync + 'static) -> Self {
-        self.change(|settings| settings.shared.random = Random::new(draw))
+        self.change(|settings| settings.shared.random = Arc::new(draw))
     }
 
     /// Takes jitter from a generator with this seed, so that a test repeats itself.
     #[must_use]
     pub fn with_seed(self, seed: u64) -> Self {
-        self.change(|settings| settings.shared.random = Random::seeded(seed))
+        self.change(|settings| settings.shared.random = seeded(seed))
     }
 
     /// Calls `observer` with every [`Event`], on the request's own task. Keep it quick. It is not
@@ -128,14 +96,14 @@ impl<P> RetryLayer<P> {
     /// first 16 KiB of each. Default 64 MiB.
     #[must_use]
     pub fn with_replay_memory(self, bytes: usize) -> Self {
-        self.change(|settings| settings.boundary.request_memory = Memory::for_requests(bytes))
+        self.change(|settings| settings.http.request_memory = Memory::for_requests(bytes))
     }
 
     /// Adds `x-should-retry: false` to a response that has used all its attempts and carries no
     /// hint, so that retry layers in the services that called this one do not start over.
     #[must_use]
     pub fn mark_exhausted(self) -> Self {
-        self.change(|settings| settings.boundary.mark_exhausted = true)
+        self.change(|settings| settings.http.mark_exhausted = true)
     }
 
     /// A handle that replaces the routes of this layer, its services, and every layer that was
@@ -144,7 +112,7 @@ impl<P> RetryLayer<P> {
         self.family.clone()
     }
 
-    fn bind(routes: Routes, settings: Settings, protocol: P) -> Self {
+    pub(crate) fn bind(routes: Routes, settings: LayerSettings, protocol: P) -> Self {
         let family = RoutesHandle::new();
         let live = family.join(|| Table::new(routes, settings));
         Self {
@@ -155,7 +123,7 @@ impl<P> RetryLayer<P> {
     }
 
     /// Clones and services that exist keep their settings.
-    fn change(mut self, change: impl FnOnce(&mut Settings)) -> Self {
+    fn change(mut self, change: impl FnOnce(&mut LayerSettings)) -> Self {
         self.live = self.family.join(|| {
             let table = self.live.load();
             let mut settings = table.settings.clone();
@@ -166,7 +134,9 @@ impl<P> RetryLayer<P> {
     }
 }
 
-impl<S: Reusable, P: Clone> Layer<S> for RetryLayer<P> {
+// Each request keeps a clone of the service for its retries. rustc quotes the line below.
+#[rustfmt::skip]
+impl<S: Clone, P: Clone> Layer<S> for RetryLayer<P> { // Not Clone? Put `BufferLayer` inside.
     type Service = Retry<S, P>;
 
     fn layer(&self, inner: S) -> Retry<S, P> {
@@ -174,21 +144,4 @@ impl<S: Reusable, P: Clone> Layer<S> for RetryLayer<P> {
     }
 }
 
-/// `Clone`, with a message that names the fix.
-#[diagnostic::on_unimplemented(
-    message = "`{Self}` must be `Clone` to be retried",
-    note = "each request keeps a clone of the service for its retries: derive `Clone`, or put `tower::buffer::BufferLayer` between the retry layer and the service"
-)]
-pub trait Reusable: Clone {}
-
-#[diagnostic::do_not_recommend]
-impl<S: Clone> Reusable for S {}
-
-impl<P: fmt::Debug> fmt::Debug for RetryLayer<P> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("RetryLayer")
-            .field("protocol", &self.protocol)
-            .field("routes", &self.live.load().routes)
-            .finish_non_exhaustive()
-    }
-}
+partial_debug!(RetryLayer<P: Debug>, |it| protocol: it.protocol, routes: it.live.load().routes);

@@ -1,13 +1,32 @@
-use std::fmt;
+use std::any::type_name;
+use std::convert::Infallible;
+use std::fmt::Debug;
+use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use arc_swap::{ArcSwap, Cache};
+use bytes::Bytes;
+use http::{Request, Response};
+use http_body::Body;
 use tower::Service;
 
 use super::table::Table;
-use super::{Client, Protocol};
-use crate::engine::{BoxError, Cloned, Exchange, ResponseFuture, Start};
+use crate::destination::Destination;
+use crate::driver::{Exchange, ResponseFuture, impl_future};
+use crate::http::{HttpExchange, Inner, RequestBody, ResponseBody};
+use crate::plain::{Mode, Plain, PlainExchange, PlainHook};
+use crate::report::{BoxError, Error, Verdict};
+
+/// Marks a [`RetryLayer`](crate::RetryLayer) around an HTTP or gRPC client.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Client;
+
+/// Marks a [`RetryLayer`](crate::RetryLayer) in front of handlers.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Server;
 
 /// A service with retries, made by a [`RetryLayer`](crate::RetryLayer).
 ///
@@ -25,57 +44,178 @@ use crate::engine::{BoxError, Cloned, Exchange, ResponseFuture, Start};
 pub struct Retry<S, P = Client> { // Not a Service? Try `Body::wrap` or a feature; see its docs.
     inner: S,
     protocol: P,
+    pub(crate) kind: Inner,
     table: Cache<Arc<ArcSwap<Table>>, Arc<Table>>,
 }
 
 impl<S, P> Retry<S, P> {
     pub(super) fn new(inner: S, protocol: P, live: Arc<ArcSwap<Table>>) -> Self {
+        let mut table = Cache::new(live);
+        let kind = (table.load().settings.http.libraries.client_named)(type_name::<S>());
         Self {
             inner,
             protocol,
-            table: Cache::new(live),
+            kind,
+            table,
         }
+    }
+
+    /// The inner service.
+    pub fn get_ref(&self) -> &S {
+        &self.inner
+    }
+
+    /// The inner service. Requests in flight keep their own clones of it.
+    pub fn get_mut(&mut self) -> &mut S {
+        &mut self.inner
+    }
+
+    /// The inner service, without retries.
+    pub fn into_inner(self) -> S {
+        self.inner
+    }
+
+    /// Finds the route of an HTTP request, and keeps what its later attempts need.
+    #[inline(always)]
+    pub(crate) fn begin<B: RequestBody, W>(
+        &mut self,
+        request: &mut Request<B>,
+        inner: Inner,
+    ) -> (HttpExchange<B, W>, Destination) {
+        let (route, to, options) = self.table.load().select(request, inner == Inner::Handlers);
+        (HttpExchange::new(request, route, options, inner), to)
+    }
+
+    /// Sends the first attempt, unless its destination is cooling down.
+    #[inline(always)]
+    pub(crate) fn start<Req, X>(
+        &mut self,
+        (exchange, destination): (X, Destination),
+        request: Req,
+    ) -> ResponseFuture<S, S::Future, X, X::Held>
+    where
+        S: Service<Req, Error: Into<BoxError>> + Clone,
+        X: Exchange<S::Response, S::Error, Request = Req>,
+    {
+        ResponseFuture::new(exchange, destination, |admitted, resends| {
+            let first = admitted.then(|| self.inner.call(request));
+            // The future takes the instance that was polled, so that it can give up whatever that
+            // one has reserved or queued for before it waits.
+            let clone = resends.then(|| self.inner.clone());
+            let mut kept = clone.map(|clone| std::mem::replace(&mut self.inner, clone));
+            kept.as_mut().filter(|_| !admitted).map(reset);
+            (first, kept)
+        })
     }
 }
 
-impl<S, P, Req> Service<Req> for Retry<S, P>
+/// A clone starts out not ready, and holds nothing.
+pub(crate) fn reset<S: Clone>(service: &mut S) {
+    *service = service.clone();
+}
+
+#[rustfmt::skip]
+impl<S, B, R> Service<Request<B>> for Retry<S, Client> // Not HTTP? Use `RetryLayer::plain`.
+where
+    S: Service<Request<B>, Response = Response<R>, Error: Into<BoxError>> + Clone,
+    B: RequestBody,
+    R: Body<Data = Bytes>,
+{
+    type Response = Response<ResponseBody<R>>;
+    type Error = Error;
+    type Future = ResponseFuture<S, S::Future, HttpExchange<B, Client>, Self::Response>;
+
+    #[inline]
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
+        self.inner.poll_ready(cx).map_err(Error::not_ready)
+    }
+
+    #[inline]
+    fn call(&mut self, mut request: Request<B>) -> Self::Future {
+        let begun = self.begin(&mut request, self.kind);
+        self.start(begun, request)
+    }
+}
+
+impl_future! {
+    impl[S, F, E, B, R] for <S, F, HttpExchange<B, Client>, Response<ResponseBody<R>>>
+        -> Result<Response<ResponseBody<R>>, Error>,
+    reset: reset, on_error: Err,
+    where
+        S: Service<Request<B>, Future = F, Error = E> + Clone,
+        F: Future<Output = Result<Response<R>, E>>,
+        E: Into<BoxError>,
+        R: Body<Data = Bytes>,
+}
+
+impl<S, B, R> Service<Request<B>> for Retry<S, Server>
+where
+    S: Service<Request<B>, Response = Response<R>, Error = Infallible> + Clone,
+    B: RequestBody,
+    R: Body<Data = Bytes>,
+{
+    type Response = Response<ResponseBody<R>>;
+    type Error = Infallible;
+    type Future = ResponseFuture<S, S::Future, HttpExchange<B, Server>, Self::Response>;
+
+    #[inline]
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
+        self.inner.poll_ready(cx)
+    }
+
+    #[inline]
+    fn call(&mut self, mut request: Request<B>) -> Self::Future {
+        let begun = self.begin(&mut request, Inner::Handlers);
+        self.start(begun, request)
+    }
+}
+
+impl_future! {
+    impl[S, F, B, R] for <S, F, HttpExchange<B, Server>, Response<ResponseBody<R>>>
+        -> Result<Response<ResponseBody<R>>, Infallible>,
+    reset: reset, on_error: |error| Ok(error.into_response()),
+    where
+        S: Service<Request<B>, Future = F, Error = Infallible> + Clone,
+        F: Future<Output = Result<Response<R>, Infallible>>,
+        R: Body<Data = Bytes>,
+}
+
+impl<S, C, H, Req> Service<Req> for Retry<S, Plain<C, H>>
 where
     S: Service<Req, Error: Into<BoxError>> + Clone,
-    P: Protocol<Req, S::Response, S::Error>,
+    C: Fn(&Result<S::Response, S::Error>) -> Verdict + Clone,
+    H: PlainHook<Req> + Clone,
+    Req: Clone,
 {
-    type Response = <P::Exchange as Exchange>::Ok;
-    type Error = <P::Exchange as Exchange>::Err;
-    type Future = ResponseFuture<Cloned<S>, S::Future, P::Exchange>;
+    type Response = S::Response;
+    type Error = Error;
+    type Future = ResponseFuture<S, S::Future, PlainExchange<Req, C, H>, S::Response>;
 
     #[inline]
-    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Self::Error>> {
-        self.inner.poll_ready(cx).map_err(P::not_ready)
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
+        self.inner.poll_ready(cx).map_err(Error::not_ready)
     }
 
     #[inline]
-    fn call(&mut self, mut request: Req) -> Self::Future {
-        let future = typeid::of::<S::Future>();
-        let call = self.protocol.begin(self.table.load(), &mut request, future);
-        match call.start() {
-            Start::Now => {
-                let first = self.inner.call(request);
-                ResponseFuture::sent(call, first, || Cloned(self.inner.clone()))
-            }
-            Start::Later(run) => {
-                // A clone is not ready, and readiness must not be held through a wait.
-                self.inner = self.inner.clone();
-                ResponseFuture::held(call, run, Cloned(self.inner.clone()))
-            }
-        }
+    fn call(&mut self, request: Req) -> Self::Future {
+        let (route, destination) = self.table.load().default();
+        let exchange = PlainExchange::new(route, &request, self.protocol.clone(), Mode::Classifier);
+        self.start((exchange, destination), request)
     }
 }
 
-impl<S, P: fmt::Debug> fmt::Debug for Retry<S, P> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        // A client's own `Debug` may show its default headers.
-        f.debug_struct("Retry")
-            .field("inner", &format_args!("{}", std::any::type_name::<S>()))
-            .field("protocol", &self.protocol)
-            .finish_non_exhaustive()
-    }
+impl_future! {
+    impl[S, F, E, Req, Res, C, H] for <S, F, PlainExchange<Req, C, H>, Res> -> Result<Res, Error>,
+    reset: reset, on_error: Err,
+    where
+        S: Service<Req, Future = F, Error = E> + Clone,
+        F: Future<Output = Result<Res, E>>,
+        E: Into<BoxError>,
+        C: Fn(&Result<Res, E>) -> Verdict,
+        H: PlainHook<Req>,
+        Req: Clone,
 }
+
+// A client's own `Debug` may show its default headers.
+partial_debug!(Retry<S, P: Debug>, |retry|
+    inner: format_args!("{}", type_name::<S>()), protocol: retry.protocol);

@@ -1,89 +1,78 @@
 use std::sync::Arc;
 
-use super::routes::Entry;
-use super::{Override, Policy, Routes};
-use crate::budget::Destination;
-use crate::engine::{Observer, Route, Shared};
-use crate::http::{BoundRules, Boundary, Memory, Options};
-
-pub type BoundRoute = Route<BoundRules>;
+use super::overrides::Override;
+use crate::destination::Destination;
+use crate::driver::{Route, Shared};
+use crate::http::{HttpRoute, HttpSettings, Options};
+use crate::report::Observer;
+use crate::routes::{Entry, Routes};
 
 /// A layer's own settings and state, which outlive any one set of routes.
 #[derive(Clone)]
-pub struct Settings {
+pub(crate) struct LayerSettings {
     pub shared: Shared,
-    pub boundary: Boundary,
+    pub http: HttpSettings,
+    /// Makes the observers that the enabled features give a route of this name.
+    pub telemetry: fn(&Arc<str>) -> Vec<Arc<dyn Observer>>,
     pub observers: Vec<Arc<dyn Observer>>,
 }
 
-impl Settings {
-    pub fn new(trust_keys: bool) -> Self {
-        Self {
-            shared: Shared::default(),
-            boundary: Boundary {
-                trust_keys,
-                mark_exhausted: false,
-                request_memory: Memory::for_requests(64 << 20),
-                response_memory: Memory::for_responses(),
-                libraries: &crate::LIBRARIES,
-            },
-            observers: Vec::new(),
-        }
-    }
-
-    fn rules(&self, policy: &Policy) -> BoundRules {
-        BoundRules {
-            policy: (*policy.rules).clone(),
-            layer: self.boundary.clone(),
-        }
-    }
-
-    fn bind(&self, entry: &Entry) -> Arc<BoundRoute> {
-        let mut observers = crate::telemetry(&entry.name);
+impl LayerSettings {
+    fn bind(&self, entry: &Entry) -> Arc<HttpRoute> {
+        let mut observers = (self.telemetry)(&entry.name);
         observers.extend_from_slice(&self.observers);
-        Arc::new(Route::new(
-            entry.name.clone(),
-            entry.destination,
-            (*entry.policy.timing).clone(),
-            self.rules(&entry.policy),
-            self.shared.clone(),
-            observers.into(),
-        ))
+        let (name, policy) = (entry.name.clone(), entry.policy.clone());
+        let route = Route::new(name, policy, self.shared.clone(), observers.into());
+        self.share(route)
+    }
+
+    fn share(&self, route: Route) -> Arc<HttpRoute> {
+        let (core, layer) = (Arc::new(route), self.http.clone());
+        Arc::new(HttpRoute { core, layer })
     }
 }
 
 /// One set of routes, bound to a layer.
-pub struct Table {
+pub(super) struct Table {
     pub(super) routes: Routes,
-    pub(super) settings: Settings,
-    pub(super) default: Arc<BoundRoute>,
-    bound: Vec<Arc<BoundRoute>>,
+    pub(super) settings: LayerSettings,
+    /// Each route with its destination for requests that name no host, the default first.
+    default: (Arc<HttpRoute>, Destination),
+    bound: Vec<(Arc<HttpRoute>, Destination)>,
 }
 
 impl Table {
-    pub(super) fn new(routes: Routes, settings: Settings) -> Self {
+    pub(super) fn new(routes: Routes, settings: LayerSettings) -> Self {
+        let bind = |entry: &Entry| (settings.bind(entry), entry.destination);
         Self {
-            default: settings.bind(&routes.default),
-            bound: routes.entries.iter().map(|e| settings.bind(e)).collect(),
+            default: bind(&routes.default),
+            bound: routes.entries.iter().map(bind).collect(),
             routes,
             settings,
         }
     }
 
-    /// The route, bucket and own settings of `request`. A server's callers choose its authority.
+    /// The route and destination of a request that is not HTTP.
+    #[inline]
+    pub(super) fn default(&self) -> (Arc<HttpRoute>, Destination) {
+        self.default.clone()
+    }
+
+    /// The route, destination and own settings of `request`. A server's callers choose its
+    /// authority, so there that is no destination.
     #[inline(always)]
     pub(super) fn select<B>(
         &self,
         request: &http::Request<B>,
         serves: bool,
-    ) -> (Arc<BoundRoute>, Destination, Option<Box<Options>>) {
-        let original_path = self.settings.boundary.libraries.original_path;
-        let whole_path = || original_path(request.extensions()).filter(|_| serves);
+    ) -> (Arc<HttpRoute>, Destination, Option<Options>) {
+        let original_path = self.settings.http.libraries.original_path;
+        let whole_path = || original_path(serves.then(|| request.extensions())?);
         let found = (self.routes.position(request, whole_path)).and_then(|at| self.bound.get(at));
-        let route = found.unwrap_or(&self.default);
+        let (route, own_destination) = found.unwrap_or(&self.default);
         let destination = match request.uri().authority() {
             Some(authority) if !serves => Destination::authority(authority.as_str()),
-            _ => route.destination,
+            _ => *own_destination,
         };
         let (route, options) = if request.extensions().is_empty() {
             (route.clone(), None)
@@ -95,16 +84,14 @@ impl Table {
 
     fn apply_override(
         &self,
-        route: &Arc<BoundRoute>,
+        route: &Arc<HttpRoute>,
         extensions: &http::Extensions,
-    ) -> (Arc<BoundRoute>, Option<Box<Options>>) {
+    ) -> (Arc<HttpRoute>, Option<Options>) {
         let own = extensions.get::<Override>();
-        let route = match own.and_then(|own| own.policy.as_ref()) {
-            Some(policy) => {
-                Arc::new(route.overridden((*policy.timing).clone(), self.settings.rules(policy)))
-            }
+        let route = match own.and_then(|own| own.policy.clone()) {
+            Some(policy) => self.settings.share(route.core.overridden(policy)),
             None => route.clone(),
         };
-        (route, own.map(|own| Box::new(own.options.clone())))
+        (route, own.map(|own| own.options.clone()))
     }
 }

@@ -1,8 +1,11 @@
 //! The budget's own source, compiled against loom's lock and atomics and run in every interleaving.
 
-#[allow(dead_code, unused_imports)]
-#[path = "../../src/budget/mod.rs"]
-mod budget;
+#![allow(dead_code, unused_imports)]
+
+#[path = "../../src/destination/mod.rs"]
+mod destination;
+#[path = "../../src/policy/budget.rs"]
+mod policy;
 
 /// Stands in for the crate's module of that name.
 mod sync {
@@ -18,16 +21,16 @@ use std::sync::Arc;
 use std::task::{Wake, Waker};
 use std::time::{Duration, Instant};
 
-use budget::{Budget, Destination, Ledger, Take, Ticket};
+use destination::{Admission, Ask, Destination, Ending, Ledger, Permit, Table};
 use loom::sync::Notify;
 use loom::thread::{JoinHandle, spawn};
+use policy::Budget;
 
 /// One destination at one instant. Only a refund can free a token, so a missed wake-up is a
 /// deadlock, which loom reports.
 #[derive(Clone)]
 struct Host {
     ledger: Arc<Ledger>,
-    budget: Budget,
     now: Instant,
 }
 
@@ -39,85 +42,85 @@ impl Wake for Signal {
     }
 }
 
-fn destination() -> Destination {
-    Destination::authority("host.test")
-}
-
 impl Host {
-    /// A host with this many tokens, of which `taken` are out.
-    fn new(tokens: u32, taken: u32) -> Self {
+    /// A host with one token, and the permit that holds it.
+    fn new() -> (Self, Permit) {
+        let budget = Budget::default().tokens(1).per_answer(0.0).per_second(0.0);
         let host = Self {
-            ledger: Arc::new(Ledger::new(2)),
-            budget: Budget::default()
-                .tokens(tokens)
-                .per_answer(0.0)
-                .per_second(0.0),
+            ledger: Arc::new(Ledger::new(&Arc::new(Table::new(2)), Some(budget), false)),
             now: Instant::now(),
         };
-        // The census is made on first use by a lock of `std`, which loom cannot see into.
-        host.ledger.cool(destination(), host.now, host.now);
-        for _ in 0..taken {
-            assert_eq!(host.ask(None, Waker::noop()), Take::Granted);
-        }
-        host
+        // This also makes the table's counts, under a lock of `std` that loom cannot see into.
+        let token = host.take(Ask::Retry).unwrap();
+        (host, token)
     }
 
-    fn ask(&self, ticket: Option<Ticket>, waker: &Waker) -> Take {
-        self.ledger
-            .take(destination(), self.budget, ticket, false, waker, self.now)
+    fn to(&self) -> Destination {
+        Destination::authority("host.test")
     }
 
-    fn wait_for_token(&self) {
-        let signal = Arc::new(Signal(Notify::new()));
-        let mut place = None;
-        while let Take::Wait(ticket, _) = self.ask(place, &signal.clone().into()) {
-            place = Some(ticket);
+    fn ask(&self, ask: Ask, permit: &mut Permit, waker: &Waker) -> Admission {
+        self.ledger.admit(self.to(), ask, permit, waker, self.now)
+    }
+
+    /// A token, if one is free.
+    fn take(&self, ask: Ask) -> Option<Permit> {
+        let mut permit = Permit::default();
+        let granted = self.ask(ask, &mut permit, Waker::noop()) == Admission::Granted;
+        granted.then_some(permit)
+    }
+
+    fn wait_for_token(&self) -> Permit {
+        let (signal, mut permit) = (Arc::new(Signal(Notify::new())), Permit::default());
+        while let Admission::Queued(_) = self.ask(Ask::Retry, &mut permit, &signal.clone().into()) {
             signal.0.wait();
         }
+        permit
     }
 
-    fn succeed(&self) {
-        self.ledger.credit(destination(), true, self.now);
+    fn succeed(&self, permit: Permit) {
+        let healthy = Ending {
+            healthy: true,
+            cool_until: None,
+        };
+        (self.ledger).record(self.to(), permit.spent(), healthy, self.now);
     }
 
-    fn spawn<T: 'static>(&self, work: fn(&Self) -> T) -> JoinHandle<T> {
+    fn spawn<T: 'static>(&self, work: impl FnOnce(&Self) -> T + 'static) -> JoinHandle<T> {
         let host = self.clone();
         spawn(move || work(&host))
     }
 
     fn free_tokens(&self) -> usize {
-        let granted = |take: &Take| *take == Take::Granted;
-        std::iter::repeat_with(|| self.ask(None, Waker::noop()))
-            .take_while(granted)
-            .count()
+        let tokens: Vec<_> = std::iter::from_fn(|| self.take(Ask::Retry)).collect();
+        tokens.len()
     }
 }
 
 #[test]
 fn the_last_token_goes_to_one_taker() {
     loom::model(|| {
-        let host = Host::new(1, 0);
-        let hedge = host.spawn(|host| host.ledger.take_spare(destination(), host.budget, host.now));
-        let retry = host.spawn(|host| host.ask(None, Waker::noop()) == Take::Granted);
-        let own = host.ask(None, Waker::noop()) == Take::Granted;
-        let takers = [hedge.join().unwrap(), retry.join().unwrap(), own];
-        assert_eq!(takers.iter().filter(|took| **took).count(), 1);
+        let (host, token) = Host::new();
+        drop(token);
+        let hedge = host.spawn(|host| host.take(Ask::Hedge));
+        let retry = host.spawn(|host| host.take(Ask::Retry));
+        let takers = [
+            host.take(Ask::Retry),
+            hedge.join().unwrap(),
+            retry.join().unwrap(),
+        ];
+        assert_eq!(takers.iter().flatten().count(), 1);
     });
 }
 
 #[test]
 fn each_success_wakes_the_next_waiter() {
     loom::model(|| {
-        let host = Host::new(1, 1);
-        let retries = [(); 2].map(|()| {
-            host.spawn(|host| {
-                host.wait_for_token();
-                host.succeed();
-            })
-        });
-        host.succeed();
+        let (host, token) = Host::new();
+        let retries = [(); 2].map(|()| host.spawn(|host| host.succeed(host.wait_for_token())));
+        host.succeed(token);
         retries.into_iter().for_each(|retry| retry.join().unwrap());
-        assert!(!host.ledger.may_track(destination()));
+        assert!(!host.ledger.may_track(host.to()));
         assert_eq!(host.free_tokens(), 1);
     });
 }
@@ -125,15 +128,12 @@ fn each_success_wakes_the_next_waiter() {
 #[test]
 fn a_dropped_waiter_passes_on_a_token_that_it_was_just_granted() {
     loom::model(|| {
-        let host = Host::new(1, 1);
-        let dropped = host.spawn(|host| match host.ask(None, Waker::noop()) {
-            Take::Wait(ticket, _) => host.ledger.leave(destination(), ticket, host.now),
-            _ => host.ledger.refund(destination(), host.now),
-        });
+        let (host, token) = Host::new();
+        let dropped = host.spawn(|host| drop(host.take(Ask::Retry)));
         let patient = host.spawn(Host::wait_for_token);
-        host.ledger.refund(destination(), host.now);
+        drop(token);
         dropped.join().unwrap();
-        patient.join().unwrap();
+        let _held = patient.join().unwrap();
         assert_eq!(host.free_tokens(), 0);
     });
 }
@@ -141,13 +141,12 @@ fn a_dropped_waiter_passes_on_a_token_that_it_was_just_granted() {
 #[test]
 fn a_waiter_that_gives_up_as_a_token_arrives_neither_loses_nor_doubles_it() {
     loom::model(|| {
-        let mut host = Host::new(1, 1);
-        let Take::Wait(ticket, _) = host.ask(None, Waker::noop()) else {
-            panic!("the bucket is dry");
-        };
+        let ((mut host, token), mut place) = (Host::new(), Permit::default());
+        let asked = host.ask(Ask::Retry, &mut place, Waker::noop());
+        assert!(matches!(asked, Admission::Queued(_)));
         host.now += Duration::from_secs(5);
-        let refund = host.spawn(Host::succeed);
-        let granted = host.ask(Some(ticket), Waker::noop()) == Take::Granted;
+        let refund = host.spawn(|host| host.succeed(token));
+        let granted = host.ask(Ask::Retry, &mut place, Waker::noop()) == Admission::Granted;
         refund.join().unwrap();
         assert_eq!(host.free_tokens() + usize::from(granted), 1);
     });

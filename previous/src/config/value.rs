@@ -1,0 +1,198 @@
+//! A file's values, and errors that name the key and the value in any format.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::time::Duration;
+
+use serde::Deserialize;
+
+use crate::layer::BuildError;
+
+#[derive(Clone, Deserialize)]
+#[serde(untagged)]
+pub enum Value {
+    Flag(bool),
+    Whole(i64),
+    Number(f64),
+    Text(String),
+    List(Vec<Value>),
+    Table(BTreeMap<String, Value>),
+    Other(serde::de::IgnoredAny),
+}
+
+impl fmt::Debug for Value {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Flag(flag) => flag.fmt(f),
+            Self::Whole(whole) => whole.fmt(f),
+            Self::Number(number) => number.fmt(f),
+            Self::Text(text) => text.fmt(f),
+            Self::List(list) => list.fmt(f),
+            Self::Table(table) => table.fmt(f),
+            Self::Other(_) => f.write_str("null"),
+        }
+    }
+}
+
+/// A table whose keys are asked for one by one. Any that is left over is unknown.
+pub struct Keys<'a> {
+    prefix: String,
+    table: &'a BTreeMap<String, Value>,
+    known: Vec<&'static str>,
+}
+
+impl<'a> Keys<'a> {
+    pub fn new(prefix: impl Into<String>, table: &'a BTreeMap<String, Value>) -> Self {
+        Self {
+            prefix: prefix.into(),
+            table,
+            known: Vec::new(),
+        }
+    }
+
+    pub fn take(&mut self, key: &'static str) -> Option<Setting<'a>> {
+        self.known.push(key);
+        Some(self.setting(key, self.table.get(key)?))
+    }
+
+    /// `set(target, value)` with the value that `read` finds under `key`, if the key is there.
+    pub fn apply<T, V>(
+        &mut self,
+        key: &'static str,
+        target: T,
+        read: impl FnOnce(&Setting<'a>) -> Result<V, BuildError>,
+        set: impl FnOnce(T, V) -> T,
+    ) -> Result<T, BuildError> {
+        Ok(match self.take(key) {
+            Some(setting) => set(target, read(&setting)?),
+            None => target,
+        })
+    }
+
+    pub fn finish(self) -> Result<(), BuildError> {
+        let mut entries = self.table.iter();
+        match entries.find(|(key, _)| !self.known.contains(&key.as_str())) {
+            Some((key, value)) => {
+                let problem = format!("unknown key; expected one of {}", self.known.join(", "));
+                Err(self.setting(key, value).refuse(problem))
+            }
+            None => Ok(()),
+        }
+    }
+
+    fn setting(&self, key: &str, value: &'a Value) -> Setting<'a> {
+        let key = format!("{}{key}", self.prefix);
+        Setting { key, value }
+    }
+}
+
+/// A value, and the key that it stands under.
+pub struct Setting<'a> {
+    key: String,
+    pub value: &'a Value,
+}
+
+impl<'a> Setting<'a> {
+    pub fn refuse(&self, problem: impl fmt::Display) -> BuildError {
+        BuildError::new(&self.key, self.value, problem)
+    }
+
+    pub fn flag(&self) -> Result<bool, BuildError> {
+        match self.value {
+            Value::Flag(flag) => Ok(*flag),
+            _ => Err(self.refuse("expected true or false, without quotes")),
+        }
+    }
+
+    pub fn whole<T: TryFrom<i64>>(&self) -> Result<T, BuildError> {
+        match self.value {
+            Value::Whole(whole) => {
+                T::try_from(*whole).map_err(|_| self.refuse("is negative or too large"))
+            }
+            _ => Err(self.refuse("expected a whole number, without quotes")),
+        }
+    }
+
+    pub fn number(&self) -> Result<f64, BuildError> {
+        match self.value {
+            Value::Whole(whole) => Ok(*whole as f64),
+            Value::Number(number) => Ok(*number),
+            _ => Err(self.refuse("expected a number, without quotes")),
+        }
+    }
+
+    /// Without the spaces around it.
+    pub fn text(&self) -> Result<&'a str, BuildError> {
+        match self.value {
+            Value::Text(text) => Ok(text.trim()),
+            _ => Err(self.refuse("expected text in quotes")),
+        }
+    }
+
+    /// In lower case; empty if it is not text.
+    pub fn word(&self) -> String {
+        self.text().unwrap_or_default().to_ascii_lowercase()
+    }
+
+    /// A comma is refused, since `1,500ms` could mean two things.
+    pub fn duration(&self) -> Result<Duration, BuildError> {
+        let expected =
+            "expected a duration with its unit, such as \"200ms\", \"1.5s\", \"2 min\" or \"24h\"";
+        let word = Some(self.word()).filter(|word| !word.contains(','));
+        let signed = word.and_then(|word| word.parse::<jiff::SignedDuration>().ok());
+        (signed.and_then(|signed| signed.try_into().ok())).ok_or_else(|| self.refuse(expected))
+    }
+
+    pub fn size(&self) -> Result<usize, BuildError> {
+        if let Value::Whole(_) = self.value {
+            return self.whole();
+        }
+        let size = self.word().parse::<bytesize::ByteSize>().ok();
+        let size = size.and_then(|size| size.as_u64().try_into().ok());
+        size.ok_or_else(|| self.refuse("expected a size, such as 4096 or \"1 MiB\""))
+    }
+
+    /// `None` for `"none"`, and otherwise what `read` makes of it.
+    pub fn or_none<T>(
+        &self,
+        read: impl FnOnce(&Self) -> Result<T, BuildError>,
+    ) -> Result<Option<T>, BuildError> {
+        (self.word() != "none").then(|| read(self)).transpose()
+    }
+
+    pub fn list(&self, fix: &str) -> Result<Vec<Self>, BuildError> {
+        let Value::List(items) = self.value else {
+            return Err(self.refuse(format_args!("expected a list; {fix}")));
+        };
+        let key = || self.key.clone();
+        Ok(items
+            .iter()
+            .map(|value| Self { key: key(), value })
+            .collect())
+    }
+
+    pub fn each<T>(
+        &self,
+        read: impl Fn(&Self) -> Result<T, BuildError>,
+    ) -> Result<Vec<T>, BuildError> {
+        self.list("put it in [brackets]")?
+            .iter()
+            .map(read)
+            .collect()
+    }
+
+    /// A table whose keys are named after this one, as in `backoff.base`.
+    pub fn table(&self, fix: &str) -> Result<Keys<'a>, BuildError> {
+        let mut keys = self.top_table(fix)?;
+        keys.prefix = format!("{}.", self.key);
+        Ok(keys)
+    }
+
+    /// A table whose keys are named by themselves.
+    pub fn top_table(&self, fix: &str) -> Result<Keys<'a>, BuildError> {
+        match self.value {
+            Value::Table(table) => Ok(Keys::new("", table)),
+            _ => Err(self.refuse(format_args!("expected a table; {fix}"))),
+        }
+    }
+}

@@ -1,0 +1,84 @@
+//! Counters through the `metrics` facade. Every label comes from a bounded set.
+
+use std::sync::Arc;
+
+use metrics::{Key, Label, Level, Metadata, SharedString, counter, gauge, histogram};
+
+use crate::engine::{Event, EventKind, Interest, Observer, Report, Role};
+use crate::schedule::StopReason;
+
+const ATTEMPTS: &str = "tower_reprise.attempts";
+const RETRIES: &str = "tower_reprise.retries";
+const STOPS: &str = "tower_reprise.stops";
+const WAIT: &str = "tower_reprise.wait_seconds";
+const WAITERS: &str = "tower_reprise.waiters";
+const HEDGES_STARTED: &str = "tower_reprise.hedges_started";
+const HEDGES_WON: &str = "tower_reprise.hedges_won";
+
+pub struct Metrics {
+    route: SharedString,
+    /// The keys of a success, made beforehand so that counting one allocates nothing. Handles are
+    /// not kept, because the recorder may be installed later, or be local to a thread.
+    attempts: Key,
+    successes: Key,
+}
+
+impl Metrics {
+    pub fn new(route: &Arc<str>) -> Self {
+        let route = SharedString::from(route.clone());
+        let by_route = Label::new("route", route.clone());
+        let succeeded = Label::new("reason", StopReason::Succeeded.as_str());
+        Self {
+            attempts: Key::from_parts(ATTEMPTS, vec![by_route.clone()]),
+            successes: Key::from_parts(STOPS, vec![by_route, succeeded]),
+            route,
+        }
+    }
+
+    fn finished(&self, report: &Report) {
+        let route = || self.route.clone();
+        match report.stop_reason() {
+            StopReason::Succeeded => {
+                increment(&self.successes);
+                if report.decisive().is_some_and(|won| won.role == Role::Hedge) {
+                    counter!(HEDGES_WON, "route" => route()).increment(1);
+                }
+            }
+            reason => counter!(STOPS, "route" => route(), "reason" => reason.as_str()).increment(1),
+        }
+        if !report.total_wait().is_zero() {
+            histogram!(WAIT, "route" => route()).record(report.total_wait());
+        }
+    }
+}
+
+impl Observer for Metrics {
+    fn interest(&self) -> Interest {
+        Interest::Counted
+    }
+
+    fn observe(&self, event: &Event<'_>) {
+        let route = || self.route.clone();
+        match event.kind {
+            EventKind::AttemptEnded(_) => increment(&self.attempts),
+            EventKind::Finished(report) => self.finished(report),
+            EventKind::Resent { attempt, .. } if attempt.role == Role::Hedge => {
+                counter!(HEDGES_STARTED, "route" => route()).increment(1);
+            }
+            EventKind::Resent { cause, .. } => {
+                counter!(RETRIES, "route" => route(), "cause" => cause.to_string()).increment(1);
+            }
+            EventKind::Queued => gauge!(WAITERS, "route" => route()).increment(1),
+            EventKind::Dequeued => gauge!(WAITERS, "route" => route()).decrement(1),
+            EventKind::Cancelled => {
+                counter!(STOPS, "route" => route(), "reason" => "cancelled").increment(1);
+            }
+            EventKind::Retrying { .. } => {}
+        }
+    }
+}
+
+fn increment(key: &Key) {
+    static METADATA: Metadata<'_> = Metadata::new(module_path!(), Level::INFO, None);
+    metrics::with_recorder(|recorder| recorder.register_counter(key, &METADATA)).increment(1);
+}

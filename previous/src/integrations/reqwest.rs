@@ -1,0 +1,210 @@
+use std::any::TypeId;
+use std::error::Error as StdError;
+use std::mem::{replace, take};
+use std::pin::Pin;
+use std::task::{Context, Poll, Waker};
+
+use bytes::Bytes;
+use http::{HeaderMap, StatusCode};
+use http_body::Body as _;
+use reqwest::{Request, RequestBuilder, Response, ResponseBuilderExt};
+use tower::{Layer, Service};
+
+use crate::engine::{BoxError, Call, Error, ErrorKind, Report};
+use crate::http::{Body, Finding, Guard, HttpExchange, InMemory, Rebuild, Repeat, Reported};
+use crate::http::{ResponseBody, Wire};
+use crate::layer::{Client, Override, Protocol, RetryLayer, Table, begin_http};
+use crate::schedule::StopReason;
+
+/// Sends a reqwest request through a [`RetryLayer`].
+///
+/// reqwest follows redirects inside one call, so a connect error does not prove that a POST was
+/// never sent. To have those retried, build the client with `redirect::Policy::none()` and give the
+/// policy [`sends_once`](crate::PolicyBuilder::sends_once).
+///
+/// reqwest also resends a request by itself after an HTTP/2 GOAWAY, and that request may have run.
+/// The layer prevents this for an unsafe request, unless it has a body in memory and may have to
+/// follow a redirect with it. `retry(reqwest::retry::never())` on the client prevents it for all.
+///
+/// ```no_run
+/// use tower_reprise::{Policy, RequestBuilderExt, RetryLayer};
+///
+/// # async fn example() -> Result<(), tower_reprise::BoxError> {
+/// let (client, retry) = (reqwest::Client::new(), RetryLayer::new(Policy::default()));
+/// let text = client.get("http://localhost:8080/").send_with(&retry).await?.text().await?;
+/// # Ok(()) }
+/// ```
+pub trait RequestBuilderExt {
+    /// Like `send`, with retries.
+    fn send_with(
+        self,
+        layer: &RetryLayer,
+    ) -> impl Future<Output = Result<Response, Error>> + Send + use<Self>;
+
+    /// Like [`send_with`](Self::send_with), with settings for this request alone.
+    fn send_with_override(
+        self,
+        layer: &RetryLayer,
+        own: Override,
+    ) -> impl Future<Output = Result<Response, Error>> + Send + use<Self>;
+}
+
+impl RequestBuilderExt for RequestBuilder {
+    fn send_with(
+        self,
+        layer: &RetryLayer,
+    ) -> impl Future<Output = Result<Response, Error>> + Send + use<> {
+        let (client, request) = self.build_split();
+        send(layer.layer(client), request)
+    }
+
+    fn send_with_override(
+        self,
+        layer: &RetryLayer,
+        own: Override,
+    ) -> impl Future<Output = Result<Response, Error>> + Send + use<> {
+        let (client, request) = self.build_split();
+        // reqwest shows a request's extensions only through this conversion.
+        let request = request.and_then(|request| {
+            let mut request = http::Request::try_from(request)?;
+            request.extensions_mut().insert(own);
+            request.try_into()
+        });
+        send(layer.layer(client), request)
+    }
+}
+
+async fn send(
+    mut client: crate::Retry<reqwest::Client>,
+    request: reqwest::Result<Request>,
+) -> Result<Response, Error> {
+    let request =
+        request.map_err(|error| Error::unattempted(StopReason::Permanent, error.into()))?;
+    // A reqwest client is always ready.
+    client.call(request).await
+}
+
+impl Reported for Response {
+    fn report(&self) -> Report {
+        Report::of(self.status(), self.headers(), self.extensions())
+    }
+}
+
+impl<E: Into<BoxError>> Protocol<Request, Response, E> for Client {
+    type Exchange = HttpExchange<ReqwestWire>;
+
+    /// Lends the request's parts to one of `http`'s type, and takes them back. The conversion back
+    /// parses the URL again, so it is used only when there are extensions, which need it.
+    fn begin(&self, table: &Table, request: &mut Request, future: TypeId) -> Call<Self::Exchange> {
+        let (headers, body) = (take(request.headers_mut()), request.body_mut().take());
+        let (has_body, version) = (body.is_some(), request.version());
+        let bare = Request::new(request.method().clone(), request.url().clone());
+        // This fails only for a URL that reqwest will refuse in its turn.
+        let mut lent = http::Request::try_from(replace(request, bare)).unwrap_or_default();
+        (*lent.headers_mut(), *lent.body_mut()) = (headers, body.unwrap_or_default());
+        let call = begin_http(table, &mut lent, future);
+        let (headers, body) = (take(lent.headers_mut()), take(lent.body_mut()));
+        if !lent.extensions().is_empty()
+            && let Ok(extended) = lent.try_into()
+        {
+            *request = extended;
+        }
+        // A missing body has become an empty stream if that is needed to stop reqwest's resends.
+        let has_body = has_body || body.as_bytes().is_none();
+        (*request.headers_mut(), *request.body_mut()) = (headers, has_body.then_some(body));
+        *request.version_mut() = version;
+        call
+    }
+
+    fn not_ready(error: E) -> Error {
+        Error::not_ready(error.into())
+    }
+}
+
+#[derive(Debug)]
+pub struct ReqwestWire;
+
+impl Wire for ReqwestWire {
+    type Request = Request;
+    type Outgoing = reqwest::Body;
+    type Response = Response;
+    type Incoming = reqwest::Body;
+    type Ok = Response;
+    type Err = Error;
+
+    const REDIRECTS: bool = true;
+
+    fn request(request: http::Request<reqwest::Body>) -> Option<Request> {
+        request.try_into().ok()
+    }
+
+    fn head(response: &Response) -> (StatusCode, &HeaderMap) {
+        (response.status(), response.headers())
+    }
+
+    /// The conversion loses the URL, and the way back finds it in an extension.
+    fn open(response: Response) -> http::Response<reqwest::Body> {
+        let mut with_url = http::Response::builder().url(response.url().clone());
+        let mut response = http::Response::from(response);
+        if let Some(url) = with_url.extensions_mut() {
+            response.extensions_mut().extend(take(url));
+        }
+        response
+    }
+
+    fn close(response: http::Response<ResponseBody<reqwest::Body>>) -> Response {
+        response.map(reqwest::Body::wrap).into()
+    }
+
+    fn pass(response: Response) -> Response {
+        response
+    }
+
+    fn fail(error: Error) -> Result<Response, Error> {
+        Err(error)
+    }
+}
+
+impl Repeat for reqwest::Body {
+    /// reqwest's own retry needs a body in memory, so a stream stops it. But reqwest cannot follow
+    /// a 307 or a 308 with a stream either, unless that is empty.
+    fn share(&mut self, guard: Guard<'_>) -> Option<Self> {
+        let mut bytes = Bytes::new();
+        if !self.as_bytes()?.is_empty() {
+            // Polling is the only way to its bytes that does not copy them.
+            let polled = Pin::new(&mut *self).poll_frame(&mut Context::from_waker(Waker::noop()));
+            let Poll::Ready(Some(Ok(frame))) = polled else {
+                return None;
+            };
+            bytes = frame.into_data().ok()?;
+            *self = bytes.clone().into();
+        }
+        Some(match guard {
+            Guard::None => bytes.into(),
+            Guard::Unsafe if !bytes.is_empty() => bytes.into(),
+            guard => Self::wrap(InMemory::new(bytes).share(guard)),
+        })
+    }
+
+    fn take_stream(&mut self) -> Option<(Body, Rebuild<Self>)> {
+        Some((Body::wrap(take(self)), Self::wrap))
+    }
+}
+
+pub fn is_client_future(future: TypeId) -> bool {
+    future == TypeId::of::<<reqwest::Client as Service<Request>>::Future>()
+}
+
+/// An error that is left unrecognised counts as an unknown wrapper, which is right: reqwest may
+/// have followed redirects before it.
+pub fn recognise(cause: &(dyn StdError + 'static), _: bool) -> Option<Finding> {
+    let error = cause.downcast_ref::<reqwest::Error>()?;
+    Some(match error.status() {
+        Some(status) => Finding::Status(status.as_u16()),
+        None if error.is_builder() || error.is_redirect() => Finding::Permanent(ErrorKind::Request),
+        None if error.is_timeout() && !error.is_connect() => Finding::Transient(ErrorKind::Timeout),
+        // A body that broke off has a cause that says so; one that does not parse has none.
+        None if error.is_decode() => Finding::PermanentUnlessCaused(ErrorKind::ResponseBody),
+        None => return None,
+    })
+}

@@ -1,0 +1,139 @@
+//! A span for each retry or hedge and an event for each decision, with OpenTelemetry's names.
+
+use tracing::field::{DisplayValue, Empty, display};
+use tracing::{Level, Span};
+
+use crate::engine::{Answer, Attempt, Event, EventKind, Interest, Observer, Report, Scope};
+use crate::http::CODE_NAMES;
+use crate::schedule::{StopReason, Verdict};
+
+const TARGET: &str = "tower_reprise";
+
+pub struct Tracing;
+
+/// An event about `attempt`, with the fields that all of them share.
+macro_rules! log {
+    ($level:ident, $event:expr, $attempt:expr, $($rest:tt)*) => {
+        tracing::event!(
+            target: TARGET,
+            Level::$level,
+            route = $event.route,
+            http.request.method = $event.method(),
+            server.address = $event.host(),
+            http.request.resend_count = $attempt.and_then(resend_count),
+            http.response.status_code = $attempt.and_then(http_status),
+            rpc.response.status_code = $attempt.and_then(grpc_status),
+            "error.type" = $attempt.and_then(error_type),
+            $($rest)*
+        )
+    };
+}
+
+impl Observer for Tracing {
+    fn observe(&self, event: &Event<'_>) {
+        let none = None::<&Attempt>;
+        match event.kind {
+            EventKind::Resent { attempt, .. } => {
+                log!(
+                    DEBUG,
+                    event,
+                    Some(attempt),
+                    role = attempt.role.as_str(),
+                    "sending again"
+                );
+            }
+            EventKind::Retrying { attempt, delay } => {
+                log!(
+                    INFO,
+                    event,
+                    Some(attempt),
+                    delay = delay.as_secs_f64(),
+                    "retrying"
+                );
+            }
+            EventKind::Queued => log!(DEBUG, event, none, "waiting for a token"),
+            EventKind::Cancelled => log!(DEBUG, event, none, "cancelled by the caller"),
+            EventKind::Finished(report) => finished(event, report),
+            EventKind::AttemptEnded(_) | EventKind::Dequeued => {}
+        }
+    }
+
+    fn interest(&self) -> Interest {
+        Interest::WhenTracing
+    }
+
+    fn scope(&self, resent: &Event<'_>) -> Option<Box<dyn Scope>> {
+        let EventKind::Resent { attempt, .. } = resent.kind else {
+            return None;
+        };
+        let span = tracing::info_span!(
+            target: TARGET,
+            "retry",
+            route = resent.route,
+            role = attempt.role.as_str(),
+            http.request.method = resent.method(),
+            server.address = resent.host(),
+            http.request.resend_count = resend_count(attempt),
+            http.response.status_code = Empty,
+            rpc.response.status_code = Empty,
+            "error.type" = Empty,
+        );
+        (!span.is_disabled()).then(|| Box::new(span) as _)
+    }
+}
+
+fn finished(event: &Event<'_>, report: &Report) {
+    macro_rules! at {
+        ($level:ident) => {
+            log!(
+                $level,
+                event,
+                report.decisive(),
+                attempts = report.attempts(),
+                stop_reason = report.stop_reason().as_str(),
+                "{report}"
+            )
+        };
+    }
+    match report.stop_reason() {
+        StopReason::Succeeded if report.attempts() == 1 => at!(TRACE),
+        StopReason::Succeeded => at!(INFO),
+        // A 404 is the caller's business, and an inner layer has spoken for itself.
+        StopReason::Permanent | StopReason::InnerLayer => at!(DEBUG),
+        _ => at!(WARN),
+    }
+}
+
+impl Scope for Span {
+    fn enter(&self, work: &mut dyn FnMut()) {
+        self.in_scope(work);
+    }
+
+    fn end(&self, attempt: &Attempt) {
+        self.record("http.response.status_code", http_status(attempt));
+        self.record("rpc.response.status_code", grpc_status(attempt));
+        self.record("error.type", error_type(attempt));
+    }
+}
+
+fn resend_count(attempt: &Attempt) -> Option<u32> {
+    (attempt.number > 1).then(|| attempt.number - 1)
+}
+
+fn http_status(attempt: &Attempt) -> Option<u16> {
+    match attempt.answer {
+        Answer::Status(status) => Some(status),
+        _ => None,
+    }
+}
+
+fn grpc_status(attempt: &Attempt) -> Option<&'static str> {
+    match attempt.answer {
+        Answer::Grpc(code) => CODE_NAMES.get(usize::from(code)).copied(),
+        _ => None,
+    }
+}
+
+fn error_type(attempt: &Attempt) -> Option<DisplayValue<Answer>> {
+    (attempt.verdict? != Verdict::Success).then(|| display(attempt.answer))
+}

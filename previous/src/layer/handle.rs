@@ -1,0 +1,49 @@
+use std::fmt;
+use std::sync::{Arc, Weak};
+
+use arc_swap::ArcSwap;
+
+use super::Routes;
+use super::table::Table;
+use crate::sync::{Mutex, lock};
+
+/// Replaces a layer's routes while traffic flows. From
+/// [`RetryLayer::handle`](crate::RetryLayer::handle).
+#[derive(Clone)]
+pub struct RoutesHandle {
+    /// One table for each set of the layer's own settings that is in use.
+    tables: Arc<Mutex<Vec<Weak<ArcSwap<Table>>>>>,
+}
+
+impl RoutesHandle {
+    pub(super) fn new() -> Self {
+        let tables = Arc::default();
+        Self { tables }
+    }
+
+    /// New requests use `routes`. Those in flight keep their policy, and budgets keep their tokens.
+    pub fn replace(&self, routes: impl Into<Routes>) {
+        let routes = routes.into();
+        for live in lock(&self.tables).iter().filter_map(Weak::upgrade) {
+            let settings = live.load().settings.clone();
+            live.store(Arc::new(Table::new(routes.clone(), settings)));
+        }
+    }
+
+    /// Adds a table. It is made under the lock, so that it cannot miss a replacement.
+    pub(super) fn join(&self, make: impl FnOnce() -> Table) -> Arc<ArcSwap<Table>> {
+        let mut tables = lock(&self.tables);
+        let live = Arc::new(ArcSwap::from_pointee(make()));
+        if tables.len() == tables.capacity() {
+            tables.retain(|table| table.strong_count() > 0);
+        }
+        tables.push(Arc::downgrade(&live));
+        live
+    }
+}
+
+impl fmt::Debug for RoutesHandle {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RoutesHandle").finish_non_exhaustive()
+    }
+}

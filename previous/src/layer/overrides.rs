@@ -1,0 +1,71 @@
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::Policy;
+use crate::engine::BoxError;
+use crate::http::{Body, Options};
+
+/// Settings for one request. Put it in the request's extensions.
+///
+/// ```
+/// use std::time::Duration;
+/// use tower_reprise::Override;
+///
+/// let request = http::Request::post("http://search.internal/query")
+///     .extension(Override::new().idempotent(true).deadline(Duration::from_secs(2)))
+///     .body(())?;
+/// # Ok::<(), http::Error>(())
+/// ```
+#[derive(Clone, Default)]
+#[must_use]
+pub struct Override {
+    pub(super) policy: Option<Policy>,
+    pub(super) options: Options,
+}
+
+impl Override {
+    /// Changes nothing yet.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Uses this policy in place of the route's.
+    pub fn policy(mut self, policy: Policy) -> Self {
+        self.policy = Some(policy);
+        self
+    }
+
+    /// Declares the request harmless to repeat, or not, whatever its method, headers and policy.
+    pub fn idempotent(mut self, idempotent: bool) -> Self {
+        self.options.idempotent = Some(idempotent);
+        self
+    }
+
+    /// Uses this deadline in place of the policy's.
+    pub fn deadline(mut self, deadline: Duration) -> Self {
+        self.options.deadline = Some(deadline);
+        self
+    }
+
+    /// Makes a streamed body anew for each retry, so that an upload of any size can be retried and
+    /// none of it is kept in memory. It must give the same bytes as the request's own body. Such a
+    /// request is not hedged.
+    pub fn body_factory(
+        mut self,
+        make: impl Fn() -> Result<Body, BoxError> + Send + Sync + 'static,
+    ) -> Self {
+        self.options.factory = Some(Arc::new(make));
+        self
+    }
+}
+
+impl fmt::Debug for Override {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Override")
+            .field("policy", &self.policy)
+            .field("idempotent", &self.options.idempotent)
+            .field("deadline", &self.options.deadline)
+            .finish_non_exhaustive()
+    }
+}

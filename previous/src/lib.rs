@@ -1,0 +1,101 @@
+//! Retry middleware for [tower] that is safe to leave on. One line never repeats an unsafe
+//! request and never feeds an outage.
+//!
+//! ```no_run
+//! use bytes::Bytes;
+//! use http_body_util::Full;
+//! use hyper_util::{client::legacy::Client, rt::TokioExecutor};
+//! use tower::{ServiceBuilder, ServiceExt};
+//! use tower_reprise::{Policy, Reported, RetryLayer};
+//!
+//! # async fn example() -> Result<(), tower_reprise::BoxError> {
+//! let hyper_client = Client::builder(TokioExecutor::new()).build_http::<Full<Bytes>>();
+//! let client = ServiceBuilder::new()
+//!     .layer(RetryLayer::new(Policy::default()))
+//!     .service(hyper_client);
+//!
+//! let request = http::Request::get("http://localhost:8080/").body(Full::default())?;
+//! let response = client.oneshot(request).await?;
+//! println!("{:#}", response.report());
+//! # Ok(()) }
+//! ```
+//!
+//! | To | See |
+//! |---|---|
+//! | wrap a client, handlers, any service or a closure | [`RetryLayer`] |
+//! | choose what is retried, how often and how soon | [`PolicyBuilder`], [`Budget`] |
+//! | choose by host, path and method, or for one request | [`Routes`], [`Override`] |
+//! | send a stream | [`Body`] |
+//! | learn why it did or did not retry | [`Report`], [`Event`] |
+//! | test without sleeping | [`MockClock`] |
+//!
+//! # Features
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `hyper` (default) | recognises the errors of hyper, hyper-util and h2 |
+//! | `rustls` | tells a passing TLS fault from a lasting one |
+//! | `axum` | axum's request body, and [`Error`] as a response |
+//! | `reqwest` | `reqwest::Client` as the inner service, and `RequestBuilderExt` |
+//! | `tonic` | gRPC over a `Channel` |
+//! | `serde` | serializes a [`Report`] |
+//! | `config` | `Config`: routes from a file |
+//! | `tracing`, `metrics` | spans, events and counters, with no further setup |
+//! | `testing` | `testing::Script`, a scripted service |
+
+#![cfg_attr(docsrs, feature(doc_cfg))]
+#![cfg_attr(
+    not(test),
+    deny(clippy::unwrap_used, clippy::expect_used, clippy::panic)
+)]
+
+mod budget;
+mod clock;
+#[cfg(feature = "config")]
+mod config;
+mod engine;
+mod http;
+mod integrations;
+mod layer;
+mod schedule;
+mod sync;
+#[cfg(feature = "testing")]
+pub mod testing;
+
+pub use crate::budget::Budget;
+pub use crate::clock::{Clock, MockClock, Sleep, SleepKind, TokioClock};
+#[cfg(feature = "config")]
+pub use crate::config::Config;
+pub use crate::engine::{
+    Answer, Attempt, BoxError, Error, ErrorKind, Event, EventKind, Hedge, Report, ResponseFuture,
+    Role, WithReport,
+};
+pub use crate::http::{Body, BodyError, Reported, RequestBody, ResponseBody};
+#[cfg(feature = "reqwest")]
+pub use crate::integrations::reqwest::RequestBuilderExt;
+// The layer stands below the integrations, and is handed these from here.
+use crate::integrations::{LIBRARIES, telemetry};
+pub use crate::layer::{
+    BuildError, Client, Match, Override, Plain, Policy, PolicyBuilder, Protocol, Retry, RetryLayer,
+    Routes, RoutesBuilder, RoutesHandle, Server,
+};
+pub use crate::schedule::{
+    Decision, InvalidDue, Jitter, Outcome, SimulateError, Simulation, StopReason, Verdict, due_jobs,
+};
+
+/// Compiles and runs the snippets in the README and the manual.
+#[cfg(doctest)]
+mod manual {
+    #[doc = include_str!("../README.md")]
+    mod readme {}
+    #[doc = include_str!("../docs/config.md")]
+    mod config {}
+    #[doc = include_str!("../docs/migrating.md")]
+    mod migrating {}
+    #[doc = include_str!("../docs/observing.md")]
+    mod observing {}
+    #[doc = include_str!("../docs/recipes.md")]
+    mod recipes {}
+    #[doc = include_str!("../docs/testing.md")]
+    mod testing {}
+}

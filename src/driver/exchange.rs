@@ -1,0 +1,120 @@
+//! What the driver needs of a protocol.
+
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use super::route::Route;
+use crate::destination::Destination;
+use crate::machine::{Classified, Facts, Sending};
+use crate::report::{Attempt, BoxError, Error, Report, Role, StopReason, Target};
+
+/// One request in some protocol, whose inner service gives a `Result<Res, E>`.
+pub(crate) trait Exchange<Res, E> {
+    /// What the inner service takes.
+    type Request;
+    /// A response in a form that can be read from while the driver holds it.
+    type Held;
+    /// The response that the caller gets.
+    type Response;
+
+    /// Whether first attempts are timed even when no limit calls for it.
+    const ALWAYS_TIMED: bool = false;
+
+    fn route(&self) -> &Arc<Route>;
+
+    fn facts(&self) -> Facts;
+
+    fn target(&self) -> Target<'_> {
+        Target::default()
+    }
+
+    /// Notes that an attempt's future is pending.
+    fn note_pending(&mut self) {}
+
+    /// The first look at a result, which is all that most successes need.
+    fn classify(&self, result: &Result<Res, E>) -> (Classified, Unread);
+
+    /// Hands over a first-try success that has nothing unread.
+    fn pass(&mut self, response: Res) -> Self::Response;
+
+    fn hold(response: Res) -> Self::Held;
+
+    /// Completes the classification of attempt `number`.
+    fn poll_examine(
+        &self,
+        number: u32,
+        _: &mut Received<Self::Held>,
+        _: &mut Context<'_>,
+    ) -> Poll<()>;
+
+    /// Notes that attempt `number` has failed, and corrects `result` if it knows better.
+    fn fail(&mut self, _number: u32, _result: &mut Classified, _to: Destination) {}
+
+    /// Frees what the failed attempts hold while the request waits, and is ready when that is done.
+    /// `kept` is the response that the caller may yet get. With `force`, it does not wait for them.
+    fn poll_drain(
+        &mut self,
+        _kept: Option<&mut Self::Held>,
+        _force: bool,
+        _: &mut Context<'_>,
+    ) -> Poll<()> {
+        Poll::Ready(())
+    }
+
+    /// Runs the user's hook. Gives the request's new destination, if the hook can change that.
+    fn poll_edit(&mut self, previous: Attempt, _: &mut Context<'_>) -> Poll<Edited>;
+
+    /// Secures the body for an attempt.
+    fn claim(&mut self, _number: u32, _role: Role) -> Result<(), Abort> {
+        Ok(())
+    }
+
+    /// The request for the next attempt, or `None` if the hook has made it invalid.
+    fn build(&mut self, sending: &Sending) -> Option<Self::Request>;
+
+    /// Drops the hook's edit and the body that were meant for the next attempt.
+    fn call_off(&mut self);
+
+    /// Hands over the request's result.
+    fn finish(
+        &mut self,
+        result: Result<Self::Held, Error>,
+        report: &Report,
+    ) -> Result<Self::Response, Error>;
+}
+
+pub(crate) type Edited = Result<Option<Destination>, BoxError>;
+
+/// Why the next attempt cannot be made, and the error that then takes the last result's place.
+pub(crate) type Abort = (StopReason, Option<BoxError>);
+
+/// An attempt's result, while it is being classified.
+pub(crate) struct Received<T> {
+    pub result: Result<T, BoxError>,
+    pub classified: Classified,
+    pub unread: Unread,
+}
+
+impl<T> Received<T> {
+    pub(super) fn new<Res, E: Into<BoxError>>(
+        (classified, unread): (Classified, Unread),
+        result: Result<Res, E>,
+        hold: fn(Res) -> T,
+    ) -> Self {
+        Self {
+            result: result.map(hold).map_err(Into::into),
+            classified,
+            unread,
+        }
+    }
+}
+
+/// The next part of a result that may change its verdict.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Unread {
+    Nothing,
+    /// The head of a response, or an error.
+    Head,
+    BodyPrefix,
+    Body,
+}

@@ -1,0 +1,251 @@
+use std::pin::Pin;
+use std::task::{Context, Poll, Waker, ready};
+use std::time::Instant;
+
+use pin_project_lite::pin_project;
+use tower::Service;
+
+use super::exchange::{Exchange, Received, Unread};
+use super::nesting::Inside;
+use super::retries::{Retries, Stage};
+use super::steps::Loop;
+use crate::destination::{Admission, Ask, Destination, Permit};
+use crate::report::{BoxError, Error, Report, Verdict};
+use crate::time::{Sleep, SleepKind, after, earlier};
+
+pin_project! {
+    /// A request with all its attempts. Dropping it stops everything.
+    ///
+    /// `S` is the inner service and `F` its future, `X` keeps the request, and `T` is a response.
+    /// Time limits count from the first poll. Polling it after it has finished panics.
+    #[must_use = "futures do nothing unless polled"]
+    pub struct ResponseFuture<S, F, X, T> {
+        #[pin]
+        first: Option<F>,
+        service: Option<S>,
+        exchange: X,
+        destination: Destination,
+        state: State<F, T>,
+    }
+}
+
+enum State<F, T> {
+    /// The first attempt is running. Without one, the request has finished.
+    First(Watch),
+    /// The destination was cooling down, so the first attempt has not been sent.
+    Held,
+    Retries(Box<Retries<F, T>>),
+}
+
+/// What is noted of the first attempt while it runs.
+#[derive(Default)]
+struct Watch {
+    began: Option<Instant>,
+    inside: Inside,
+    /// Ends at its timeout or at its hedge, whichever is earlier.
+    timer: Option<Sleep>,
+}
+
+impl<S, F, X, T> ResponseFuture<S, F, X, T> {
+    /// Resolves to the result and its [`Report`], for any protocol and any outcome.
+    pub fn with_report(self) -> WithReport<S, F, X, T> {
+        WithReport { future: self }
+    }
+}
+
+#[allow(private_bounds, reason = "the methods are private too")]
+impl<S, F, X, T, Res, E> ResponseFuture<S, F, X, T>
+where
+    S: Service<X::Request, Future = F, Error = E>,
+    F: Future<Output = Result<Res, E>>,
+    X: Exchange<Res, E, Held = T>,
+    E: Into<BoxError>,
+{
+    /// `start` is told whether the first attempt may go out now, and whether others may follow. It
+    /// gives that attempt, and the service for the others.
+    #[inline(always)]
+    pub(crate) fn new(
+        exchange: X,
+        destination: Destination,
+        start: impl FnOnce(bool, bool) -> (Option<F>, Option<S>),
+    ) -> Self {
+        let (route, permit) = (exchange.route(), &mut Permit::default());
+        let ask = |permit| {
+            route
+                .ledger
+                .admit(destination, Ask::First, permit, Waker::noop(), route.now())
+        };
+        let admitted = !route.settings().cooldown || ask(permit) == Admission::Granted;
+        let (first, service) = start(admitted, route.settings().resends());
+        let state = admitted.then(Watch::default).map(State::First);
+        Self {
+            first,
+            service,
+            exchange,
+            destination,
+            state: state.unwrap_or(State::Held),
+        }
+    }
+
+    /// Polls the request. `report` receives the report, if the caller wants it.
+    #[inline(always)]
+    pub(crate) fn drive(
+        mut self: Pin<&mut Self>,
+        reset: fn(&mut S),
+        report: Option<&mut Option<Report>>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<X::Response, Error>> {
+        let mut this = self.as_mut().project();
+        let (State::First(watch), Some(first)) = (this.state, this.first.as_mut().as_pin_mut())
+        else {
+            return self.drive_retries(None, reset, report, cx);
+        };
+        let (exchange, route) = (&mut *this.exchange, X::route);
+        if (X::ALWAYS_TIMED || route(exchange).is_timed) && watch.began.is_none() {
+            watch.began = Some(route(exchange).now());
+        }
+        let Poll::Ready(result) = watch.inside.watch(|| first.poll(cx)) else {
+            exchange.note_pending();
+            if !route(exchange).interrupts || Self::poll_timer(watch, exchange, cx).is_pending() {
+                return Poll::Pending;
+            }
+            return self.drive_retries(Some(Stage::First), reset, report, cx);
+        };
+        this.first.set(None);
+        watch.timer = None;
+        match (exchange.classify(&result), result) {
+            ((look, Unread::Nothing), Ok(response)) if look.verdict == Verdict::Success => {
+                let to = *this.destination;
+                route(exchange).succeed_at_once(to, look.answer, watch.began, report);
+                Poll::Ready(Ok(exchange.pass(response)))
+            }
+            (look, result) => {
+                let stage = Stage::Received(Received::new(look, result, X::hold));
+                self.drive_retries(Some(stage), reset, report, cx)
+            }
+        }
+    }
+
+    /// Ready when the first attempt has timed out or is due to be hedged.
+    fn poll_timer(watch: &mut Watch, exchange: &X, cx: &mut Context<'_>) -> Poll<()> {
+        if let (None, Some(began), route) = (&watch.timer, watch.began, exchange.route()) {
+            let hedge = route.hedge_after(|| exchange.facts().hedgeable);
+            let hedge = hedge.map(|delay| after(began, delay));
+            let due = earlier(hedge, route.settings().cutoff(began, began));
+            let sleep = |due| route.shared.clock.sleep_until(due, SleepKind::Timeout);
+            watch.timer = due.map(sleep);
+        }
+        (watch.timer.as_mut()).map_or(Poll::Pending, |timer| timer.as_mut().poll(cx))
+    }
+
+    /// Runs the loop, which takes over the `first` attempt if that is given. It is kept out of line,
+    /// so that a first-try success runs through little code.
+    #[cold]
+    #[inline(never)]
+    #[allow(clippy::panic, reason = "the caller's bug would otherwise hang")]
+    fn drive_retries(
+        self: Pin<&mut Self>,
+        mut first: Option<Stage<F, T>>,
+        reset: fn(&mut S),
+        report: Option<&mut Option<Report>>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<X::Response, Error>> {
+        let mut this = self.project();
+        let (exchange, to) = (this.exchange, *this.destination);
+        // A success that only needed a closer look allocates nothing either.
+        let success = first.take_if(|first| match first {
+            Stage::Received(received) => {
+                let examined = exchange.poll_examine(1, received, cx).is_ready();
+                examined && received.classified.verdict == Verdict::Success
+            }
+            _ => false,
+        });
+        if let (Some(Stage::Received(received)), State::First(watch)) = (success, &*this.state) {
+            let (answer, route) = (received.classified.answer, exchange.route());
+            route.succeed_at_once(to, answer, watch.began, report);
+            let report = Report::first_try(answer, None);
+            let result = (received.result).map_err(|error| Error::new(report.clone(), Some(error)));
+            return Poll::Ready(exchange.finish(result, &report));
+        }
+        let now = exchange.route().now();
+        let start = |began| Retries::new(exchange.route(), to, &exchange.facts(), began);
+        match (&*this.state, first) {
+            (State::Held, _) => *this.state = State::Retries(start(now)),
+            (State::First(watch), Some(stage)) => {
+                let mut retries = start(watch.began.unwrap_or(now));
+                let hedge_after = retries.route.hedge_after(|| exchange.facts().hedgeable);
+                retries.begin(stage, watch.inside, None);
+                (retries.machine).on_first_sent(watch.began.is_some(), hedge_after);
+                *this.state = State::Retries(retries);
+            }
+            _ => {}
+        }
+        let State::Retries(own) = this.state else {
+            panic!("`ResponseFuture` polled after it finished");
+        };
+        let mut parts = Loop {
+            own,
+            first: this.first.as_mut(),
+            service: this.service,
+            reset,
+            exchange,
+            now,
+        };
+        let (result, finished) = ready!(parts.poll(cx));
+        this.first.set(None);
+        (*this.state, *this.service) = (State::First(Watch::default()), None);
+        report.map(|report| report.insert(finished));
+        Poll::Ready(result)
+    }
+}
+
+pin_project! {
+    /// The future of [`ResponseFuture::with_report`].
+    #[must_use = "futures do nothing unless polled"]
+    pub struct WithReport<S, F, X, T> {
+        #[pin]
+        future: ResponseFuture<S, F, X, T>,
+    }
+}
+
+impl<S, F, X, T> WithReport<S, F, X, T> {
+    pub(crate) fn future(self: Pin<&mut Self>) -> Pin<&mut ResponseFuture<S, F, X, T>> {
+        self.project().future
+    }
+}
+
+partial_debug!(ResponseFuture<S, F, X, T>);
+partial_debug!(WithReport<S, F, X, T>);
+
+/// Implements `Future` for one use of the driver, and for its [`WithReport`].
+///
+/// One generic impl would do the same, but its signature would name the private [`Exchange`] trait
+/// where these show the types that the user gets.
+macro_rules! impl_future {
+    (
+        impl[$($generic:ident),*] for <$($parameter:ty),*> -> $output:ty,
+        reset: $reset:expr, on_error: $on_error:expr,
+        where $($bounds:tt)*
+    ) => {
+        impl<$($generic),*> Future for $crate::driver::ResponseFuture<$($parameter),*> where $($bounds)* {
+            type Output = $output;
+
+            #[inline]
+            fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+                self.drive($reset, None, cx).map(|result| result.or_else($on_error))
+            }
+        }
+
+        impl<$($generic),*> Future for $crate::driver::WithReport<$($parameter),*> where $($bounds)* {
+            type Output = ($output, $crate::report::Report);
+
+            fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+                let mut report = None;
+                let result = std::task::ready!(self.future().drive($reset, Some(&mut report), cx));
+                report.map_or(Poll::Pending, |report| Poll::Ready((result.or_else($on_error), report)))
+            }
+        }
+    };
+}
+
+pub(crate) use impl_future;

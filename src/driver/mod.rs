@@ -1,0 +1,18 @@
+//! The future of a request. It polls the attempts, the timer and the destination, and does what the
+//! machine says.
+//!
+//! [`ResponseFuture`] holds the first attempt and little else. Everything that only a failure, a
+//! hedge or a cooldown needs is boxed, in `retries`. The loop that works on it is in `steps`.
+
+mod exchange;
+mod future;
+mod latency;
+mod nesting;
+mod retries;
+mod route;
+mod steps;
+
+pub(crate) use exchange::{Abort, Edited, Exchange, Received, Unread};
+pub(crate) use future::impl_future;
+pub use future::{ResponseFuture, WithReport};
+pub(crate) use route::{Route, Shared};

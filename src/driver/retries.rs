@@ -1,0 +1,118 @@
+//! What a request holds once it needs more than its first attempt.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::exchange::Received;
+use super::nesting::{Inside, Retrying};
+use super::route::Route;
+use crate::destination::{Destination, Permit, Room};
+use crate::machine::{Facts, Machine};
+use crate::report::{BoxError, EventKind, Scoped, Target};
+use crate::time::{Sleep, Timer};
+
+/// `F` is the future of an attempt, and `T` is a response.
+pub(super) struct Retries<F, T> {
+    pub route: Arc<Route>,
+    pub machine: Machine,
+    pub running: Vec<Running<F, T>>,
+    /// What the caller gets if nothing better follows. `None` after a timeout.
+    pub kept: Option<Result<T, BoxError>>,
+    /// What the next attempt holds of its destination's budget.
+    pub permit: Permit,
+    /// Which retries the budget had room for when the last attempt ended.
+    pub room: Room,
+    pub timer: Timer,
+    /// Ends the time that failed attempts get to finish with their connections.
+    pub drain_timer: Option<Box<Sleep>>,
+    pub retrying: Option<Retrying>,
+    /// Whether observers have been told that the request is queued, and that it has finished.
+    told_queued: bool,
+    pub told_finished: bool,
+}
+
+/// An attempt that has been sent and has no verdict yet.
+pub(super) struct Running<F, T> {
+    pub number: u32,
+    pub stage: Stage<F, T>,
+    pub inside: Inside,
+    pub permit: Permit,
+    pub scope: Option<Scoped>,
+}
+
+pub(super) enum Stage<F, T> {
+    /// Its future is the one that is pinned inside the `ResponseFuture`.
+    First,
+    Sent(Pin<Box<F>>),
+    Received(Received<T>),
+}
+
+impl<F, T> Retries<F, T> {
+    pub(super) fn new(
+        route: &Arc<Route>,
+        to: Destination,
+        facts: &Facts,
+        began: Instant,
+    ) -> Box<Self> {
+        Box::new(Self {
+            route: route.clone(),
+            machine: Machine::new(route.policy.clone(), to, facts, began),
+            running: Vec::new(),
+            kept: None,
+            permit: Permit::default(),
+            room: Room::Any,
+            timer: Timer::default(),
+            drain_timer: None,
+            retrying: None,
+            told_queued: false,
+            told_finished: false,
+        })
+    }
+
+    /// Makes the next attempt a running one, which spends its token.
+    pub(super) fn begin(&mut self, stage: Stage<F, T>, inside: Inside, scope: Option<Scoped>) {
+        self.running.reserve_exact(1);
+        self.running.push(Running {
+            number: self.machine.next_number(),
+            stage,
+            inside,
+            permit: std::mem::take(&mut self.permit).spent(),
+            scope,
+        });
+    }
+
+    /// Drops the next attempt and the running ones.
+    pub(super) fn drop_attempts(&mut self, target: Target<'_>) {
+        self.permit = Permit::default();
+        self.tell_queued(false, target);
+        for running in std::mem::take(&mut self.running) {
+            self.machine.on_dropped(self.route.now(), running.number);
+            self.tell_ended(running.number, running.scope, target);
+        }
+    }
+
+    pub(super) fn tell_queued(&mut self, queued: bool, target: Target<'_>) {
+        match (std::mem::replace(&mut self.told_queued, queued), queued) {
+            (false, true) => self.route.emit(target, EventKind::Queued),
+            (true, false) => self.route.emit(target, EventKind::Dequeued),
+            _ => {}
+        }
+    }
+
+    pub(super) fn tell_ended(&self, number: u32, scope: Option<Scoped>, target: Target<'_>) {
+        if let Some(attempt) = self.machine.attempt(number) {
+            scope.inspect(|scope| scope.end(attempt));
+            self.route.emit(target, EventKind::AttemptEnded(attempt));
+        }
+    }
+}
+
+impl<F, T> Drop for Retries<F, T> {
+    fn drop(&mut self) {
+        if !self.told_finished {
+            self.drop_attempts(Target::default());
+            self.route.emit(Target::default(), EventKind::Cancelled);
+        }
+    }
+}

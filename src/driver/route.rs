@@ -1,0 +1,189 @@
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::latency::Latency;
+use crate::destination::{Destination, Ending, Ledger, Permit, Table};
+use crate::policy::{Hedge, Policy, Settings};
+use crate::report::{Answer, Event, EventKind, Interest, Observer, Report, Scoped, Target};
+use crate::sync::{Mutex, lock};
+use crate::time::{Clock, Random};
+
+/// What all the routes and clones of one layer share.
+#[derive(Clone)]
+pub(crate) struct Shared {
+    pub clock: Arc<dyn Clock>,
+    pub random: Arc<Random>,
+    destinations: Arc<Table>,
+}
+
+impl Shared {
+    /// The most destinations in trouble that a layer remembers.
+    const DESTINATIONS: usize = 8192;
+
+    pub(crate) fn new(clock: impl Clock, random: Arc<Random>) -> Self {
+        Self {
+            clock: Arc::new(clock),
+            random,
+            destinations: Arc::new(Table::new(Self::DESTINATIONS)),
+        }
+    }
+}
+
+/// A policy in a layer, with everything else that the driver needs.
+pub(crate) struct Route {
+    name: Arc<str>,
+    pub policy: Policy,
+    pub shared: Shared,
+    pub ledger: Ledger,
+    observers: Arc<[Arc<dyn Observer>]>,
+    latency: Option<Arc<Latency>>,
+    /// The latencies at the percentiles that requests have asked for in policies of their own.
+    override_latencies: Mutex<Vec<(f64, Arc<Latency>)>>,
+    /// The most that anything here wants to know of a first-try success.
+    interest: Interest,
+    /// Whether a timeout or a hedge may interrupt a first attempt.
+    pub(super) interrupts: bool,
+    /// Whether anything depends on when the first attempt began.
+    pub(super) is_timed: bool,
+}
+
+impl Route {
+    pub(crate) fn new(
+        name: Arc<str>,
+        policy: Policy,
+        shared: Shared,
+        observers: Arc<[Arc<dyn Observer>]>,
+    ) -> Self {
+        let settings = policy.settings();
+        let timeout = settings.attempt_timeout.or(settings.total_timeout);
+        let interrupts = timeout.is_some() || settings.hedge.is_some();
+        let latency = percentile(&policy).map(|percentile| Arc::new(Latency::new(percentile)));
+        let interests = observers.iter().map(|observer| observer.interest());
+        let interests = interests.chain(latency.as_ref().map(|_| Interest::Timed));
+        Self {
+            ledger: Ledger::new(&shared.destinations, settings.budget, settings.cooldown),
+            interest: interests.fold(Interest::None, Interest::and),
+            is_timed: interrupts || settings.cooldown || settings.deadline.is_some(),
+            override_latencies: Mutex::default(),
+            interrupts,
+            latency,
+            name,
+            policy,
+            shared,
+            observers,
+        }
+    }
+
+    /// This route under another policy, for one request.
+    pub(crate) fn overridden(&self, policy: Policy) -> Self {
+        let (name, shared) = (self.name.clone(), self.shared.clone());
+        let mut route = Self::new(name, policy, shared, self.observers.clone());
+        match (percentile(&route.policy), &mut route.latency) {
+            (wanted, latency) if wanted == percentile(&self.policy) => {
+                latency.clone_from(&self.latency)
+            }
+            (Some(wanted), Some(latency)) => {
+                let mut known = lock(&self.override_latencies);
+                match known.iter().find(|(percentile, _)| *percentile == wanted) {
+                    Some((_, known)) => *latency = known.clone(),
+                    None => known.push((wanted, latency.clone())),
+                }
+            }
+            _ => {}
+        }
+        route
+    }
+
+    #[inline]
+    pub(crate) fn settings(&self) -> &Settings {
+        self.policy.settings()
+    }
+
+    #[inline]
+    pub(crate) fn now(&self) -> Instant {
+        self.shared.clock.now()
+    }
+
+    /// How long after an attempt its hedge starts, if the route hedges and the request `may` be.
+    pub(super) fn hedge_after(&self, may: impl FnOnce() -> bool) -> Option<Duration> {
+        let delay = match self.policy.settings().hedge? {
+            Hedge::After(delay) => delay,
+            Hedge::Percentile(_) => self.latency.as_ref()?.get()?,
+        };
+        may().then_some(delay)
+    }
+
+    /// Notes a success that came `latency` after its round began. Timing a winning hedge by itself
+    /// would hide the slow attempts, and pull the percentile down.
+    pub(super) fn record_latency(&self, latency: Duration) {
+        self.latency.as_ref().inspect(|known| known.record(latency));
+    }
+
+    /// Credits the budget for a first-try success, and tells any observer. `report` receives the
+    /// report, if the caller wants it.
+    #[inline(always)]
+    pub(super) fn succeed_at_once(
+        &self,
+        destination: Destination,
+        answer: Answer,
+        began: Option<Instant>,
+        report: Option<&mut Option<Report>>,
+    ) {
+        if self.ledger.may_track(destination) {
+            let ending = Ending {
+                healthy: true,
+                cool_until: None,
+            };
+            (self.ledger).record(destination, Permit::default(), ending, self.now());
+        }
+        if report.is_some() || self.interest.is_on() {
+            self.report_first_try(answer, began, report);
+        }
+    }
+
+    fn report_first_try(
+        &self,
+        answer: Answer,
+        began: Option<Instant>,
+        out: Option<&mut Option<Report>>,
+    ) {
+        let began = began.filter(|_| out.is_some() || !matches!(self.interest, Interest::Counted));
+        let duration = began.map(|at| self.now().saturating_duration_since(at));
+        duration.inspect(|latency| self.record_latency(*latency));
+        let report = Report::first_try(answer, duration);
+        for attempt in report.history() {
+            self.emit(Target::default(), EventKind::AttemptEnded(attempt));
+        }
+        self.emit(Target::default(), EventKind::Finished(&report));
+        if let Some(out) = out {
+            *out = Some(report);
+        }
+    }
+
+    pub(super) fn emit(&self, target: Target<'_>, kind: EventKind<'_>) {
+        let event = self.event(target, kind);
+        self.observers.iter().for_each(|o| o.observe(&event));
+    }
+
+    /// Announces an attempt, and returns the scope that an observer wants it to run in.
+    pub(super) fn emit_scoped(&self, target: Target<'_>, kind: EventKind<'_>) -> Option<Scoped> {
+        self.emit(target, kind);
+        (self.observers.iter()).find_map(|o| o.scope(&self.event(target, kind)))
+    }
+
+    fn event<'a>(&'a self, target: Target<'a>, kind: EventKind<'a>) -> Event<'a> {
+        let route = &self.name;
+        Event {
+            route,
+            kind,
+            target,
+        }
+    }
+}
+
+fn percentile(policy: &Policy) -> Option<f64> {
+    match policy.settings().hedge? {
+        Hedge::Percentile(percentile) => Some(percentile),
+        Hedge::After(_) => None,
+    }
+}

@@ -1,0 +1,284 @@
+//! The loop: asks the machine for the next step, and carries it out.
+
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+use std::time::{Duration, Instant};
+
+use tower::Service;
+
+use super::exchange::{Abort, Exchange, Received};
+use super::nesting::{self, Inside, Retrying};
+use super::retries::{Retries, Stage};
+use crate::destination::{Admission, Ask, Permit};
+use crate::machine::{Classified, Step};
+use crate::report::{BoxError, Error, ErrorKind, EventKind, Report, Role, Scope};
+use crate::report::{StopReason, Verdict};
+use crate::time::{SleepKind, after};
+
+/// How long failed attempts may go on using their connections while the request waits.
+const DRAIN_TIME: Duration = Duration::from_secs(1);
+
+/// The parts of a request, borrowed for one poll.
+pub(super) struct Loop<'a, S, F, X, T> {
+    pub own: &'a mut Retries<F, T>,
+    pub first: Pin<&'a mut Option<F>>,
+    /// The request's own instance of the inner service. `None` once that has failed.
+    pub service: &'a mut Option<S>,
+    /// Makes the service give up whatever its `poll_ready` has reserved or queued for.
+    pub reset: fn(&mut S),
+    pub exchange: &'a mut X,
+    /// The time, read again whenever the user's code or an attempt has run.
+    pub now: Instant,
+}
+
+impl<S, F, X, T, Res, E> Loop<'_, S, F, X, T>
+where
+    S: Service<X::Request, Future = F, Error = E>,
+    F: Future<Output = Result<Res, E>>,
+    X: Exchange<Res, E, Held = T>,
+    E: Into<BoxError>,
+{
+    pub(super) fn poll(
+        &mut self,
+        cx: &mut Context<'_>,
+    ) -> Poll<(Result<X::Response, Error>, Report)> {
+        self.drain(cx);
+        self.poll_attempts(cx);
+        let mut cause = None;
+        loop {
+            let step = match self.own.machine.poll(self.now) {
+                Step::Stop(reason) => return Poll::Ready(self.finish(reason, cause)),
+                step => step,
+            };
+            cause = None;
+            match self.poll_step(step, cx) {
+                Poll::Ready(Ok(())) => {}
+                Poll::Ready(Err((reason, error))) => {
+                    self.own.machine.on_abort(self.now, reason);
+                    cause = error;
+                }
+                Poll::Pending => {
+                    self.drain(cx);
+                    let (clock, wakeup) =
+                        (&*self.own.route.shared.clock, self.own.machine.wakeup());
+                    ready!(self.own.timer.poll(clock, wakeup, cx));
+                    self.poll_attempts(cx);
+                }
+            }
+        }
+    }
+
+    /// Ready when the machine has something new to say.
+    fn poll_step(&mut self, step: Step, cx: &mut Context<'_>) -> Poll<Result<(), Abort>> {
+        let own = &mut *self.own;
+        let draw = &*own.route.shared.random;
+        match step {
+            Step::Sleep | Step::Stop(_) => return Poll::Pending,
+            Step::Yield => {
+                cx.waker().wake_by_ref();
+                return Poll::Pending;
+            }
+            Step::TimeOut(number) => self.end(number, true),
+            Step::CallOff => {
+                own.permit = Permit::default();
+                self.exchange.call_off();
+                // Even after a load shedder's refusal, the service may still be queued for a slot.
+                self.service.as_mut().map(self.reset);
+            }
+            Step::Decide => {
+                let delay = (own.machine).decide(self.now, &self.exchange.facts(), own.room, draw);
+                self.announce(delay);
+            }
+            Step::Edit(previous) => {
+                let edited = ready!(self.exchange.poll_edit(previous, cx));
+                self.now = own.route.now();
+                let to = edited.map_err(|error| (StopReason::HookFailed, Some(error)))?;
+                if to.is_some_and(|to| to != own.machine.destination()) {
+                    own.permit = Permit::default();
+                }
+                let delay = own.machine.on_edited(self.now, to, draw);
+                self.announce(delay);
+            }
+            // A hedge would make an inner layer that is retrying start over.
+            Step::Admit(_) if own.running.iter().any(|r| r.inside.is_retrying()) => {
+                return Poll::Ready(Err((StopReason::InnerLayer, None)));
+            }
+            Step::Admit(ask) => {
+                let to = own.machine.destination();
+                let admission =
+                    (own.route.ledger).admit(to, ask, &mut own.permit, cx.waker(), self.now);
+                own.machine.on_admission(self.now, admission, draw);
+                let queued = matches!(admission, Admission::Queued(_));
+                own.tell_queued(queued, self.exchange.target());
+                if queued {
+                    return Poll::Pending;
+                } else if (ask, admission) == (Ask::Hedge, Admission::Granted) {
+                    own.retrying.get_or_insert_with(Retrying::begin);
+                }
+            }
+            Step::Claim(number, role) => {
+                self.exchange.claim(number, role)?;
+                // The failed response may hold the connection or the permit that the retry needs.
+                own.kept.take_if(|kept| role == Role::Retry && kept.is_ok());
+                return self.poll_send(cx);
+            }
+            Step::Send => return self.poll_send(cx),
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    /// Polls the running attempts, until one succeeds.
+    fn poll_attempts(&mut self, cx: &mut Context<'_>) {
+        let mut index = 0;
+        self.now = self.own.route.now();
+        while let Some(running) = self.own.running.get_mut(index) {
+            let future = match &mut running.stage {
+                Stage::First => self.first.as_mut().as_pin_mut(),
+                Stage::Sent(future) => Some(future.as_mut()),
+                Stage::Received(_) => None,
+            };
+            if let Some(future) = future {
+                let poll = || running.inside.watch(|| future.poll(cx));
+                if let Some(Poll::Ready(result)) = within(running.scope.as_deref(), poll) {
+                    // Even a finished future may hold a permit that the next attempt needs.
+                    if running.number == 1 {
+                        self.first.set(None);
+                    }
+                    let look = self.exchange.classify(&result);
+                    running.stage = Stage::Received(Received::new(look, result, X::hold));
+                } else {
+                    self.exchange.note_pending();
+                }
+            }
+            let number = running.number;
+            if let Stage::Received(received) = &mut running.stage
+                && self.exchange.poll_examine(number, received, cx).is_ready()
+            {
+                let succeeded = received.classified.verdict == Verdict::Success;
+                self.now = self.own.route.now();
+                self.end(number, false);
+                if succeeded {
+                    return;
+                }
+            } else {
+                index += 1;
+            }
+        }
+    }
+
+    /// Ends attempt `number`, which has its verdict or else is `cut_off` by a timeout.
+    fn end(&mut self, number: u32, cut_off: bool) {
+        let own = &mut *self.own;
+        let Some(index) = own.running.iter().position(|r| r.number == number) else {
+            return;
+        };
+        let running = own.running.remove(index);
+        own.running.shrink_to_fit();
+        if number == 1 {
+            self.first.set(None);
+        }
+        let (result, mut classified) = match running.stage {
+            Stage::Received(received) if !cut_off => (Some(received.result), received.classified),
+            _ => (None, Classified::failed(ErrorKind::Timeout)),
+        };
+        let inner_report = result
+            .as_ref()
+            .and_then(|r| Error::inner_report(r.as_ref().err()?));
+        classified.inner_decided |=
+            running.inside.gave_up() || inner_report.is_some_and(Report::is_final);
+        classified.is_response = matches!(result, Some(Ok(_)));
+        classified.cut_off = cut_off.then_some(running.inside.is_retrying());
+        let (to, round_began) = own.machine.origin_of(number);
+        if classified.verdict == Verdict::Success {
+            (own.route).record_latency(self.now.saturating_duration_since(round_began));
+        } else {
+            self.exchange.fail(number, &mut classified, to);
+        }
+        let (keep, ending) =
+            (own.machine).on_result(self.now, number, classified, &self.exchange.facts());
+        let ledger = &own.route.ledger;
+        own.room = ledger.record(to, running.permit, ending, self.now);
+        if keep {
+            (own.kept, own.drain_timer) = (result, None);
+        }
+        own.tell_ended(number, running.scope, self.exchange.target());
+    }
+
+    /// Waits for the inner service to be ready, and sends the next attempt.
+    fn poll_send(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Abort>> {
+        let service = self.service.as_mut().ok_or((StopReason::NotReady, None))?;
+        if let Err(error) = ready!(service.poll_ready(cx)) {
+            *self.service = None;
+            return Poll::Ready(Err((StopReason::NotReady, Some(error.into()))));
+        }
+        let own = &mut *self.own;
+        self.now = own.route.now();
+        let sending = own.machine.sending(self.now).map_err(|late| (late, None))?;
+        let request = (self.exchange.build(&sending)).ok_or((StopReason::HookFailed, None))?;
+        let (attempt, target) = (&sending.attempt, self.exchange.target());
+        let resent = (sending.cause).map(|cause| EventKind::Resent { attempt, cause });
+        let scope = resent.and_then(|resent| own.route.emit_scoped(target, resent));
+        let future = within(scope.as_deref(), || service.call(request));
+        let future = Box::pin(future.ok_or((StopReason::NotReady, None))?);
+        own.begin(Stage::Sent(future), Inside::default(), scope);
+        let hedge_after = own.route.hedge_after(|| self.exchange.facts().hedgeable);
+        own.machine.on_sent(self.now, hedge_after);
+        self.poll_attempts(cx);
+        Poll::Ready(Ok(()))
+    }
+
+    /// Frees what the failed attempts hold, so that a request which waits costs others nothing.
+    fn drain(&mut self, cx: &mut Context<'_>) {
+        let own = &mut *self.own;
+        let mut kept = own.kept.as_mut().and_then(|kept| kept.as_mut().ok());
+        if (self.exchange.poll_drain(kept.as_deref_mut(), false, cx)).is_pending() {
+            let clock = &*own.route.shared.clock;
+            let start = || clock.sleep_until(after(self.now, DRAIN_TIME), SleepKind::Cleanup);
+            let timer = own.drain_timer.get_or_insert_with(|| Box::new(start()));
+            if Pin::new(timer).poll(cx).is_pending() {
+                return;
+            }
+            let _ = self.exchange.poll_drain(kept, true, cx);
+        }
+        own.drain_timer = None;
+    }
+
+    /// Tells observers and outer layers that a wait for a retry has begun, if one has.
+    fn announce(&mut self, delay: Option<Duration>) {
+        if let (Some(delay), Some(attempt)) = (delay, self.own.machine.previous()) {
+            self.own.retrying.get_or_insert_with(Retrying::begin);
+            let retrying = EventKind::Retrying { attempt, delay };
+            self.own.route.emit(self.exchange.target(), retrying);
+        }
+    }
+
+    fn finish(
+        &mut self,
+        reason: StopReason,
+        cause: Option<BoxError>,
+    ) -> (Result<X::Response, Error>, Report) {
+        let (own, target) = (&mut *self.own, self.exchange.target());
+        own.told_finished = true;
+        own.drop_attempts(target);
+        let report = own.machine.take_report(reason);
+        own.route.emit(target, EventKind::Finished(&report));
+        if report.is_final() {
+            nesting::note_giving_up();
+        }
+        let result = match cause.map(Err).or(own.kept.take()) {
+            Some(Ok(response)) => Ok(response),
+            failure => Err(Error::new(report.clone(), failure.and_then(Result::err))),
+        };
+        (self.exchange.finish(result, &report), report)
+    }
+}
+
+/// Runs `work` in `scope`. `None` only if the scope fails to run it.
+fn within<T>(scope: Option<&dyn Scope>, work: impl FnOnce() -> T) -> Option<T> {
+    let Some(scope) = scope else {
+        return Some(work());
+    };
+    let (mut work, mut result) = (Some(work), None);
+    scope.enter(&mut || result = work.take().map(|work| work()));
+    result
+}

@@ -1,0 +1,93 @@
+//! Gives a response its verdict, from its head and from as much of its body as the policy asks for.
+
+use std::task::{Context, Poll, ready};
+
+use bytes::Bytes;
+use http::{HeaderMap, Response, StatusCode};
+use http_body::Body;
+
+use super::grpc;
+use super::response_body::ResponseBody;
+use crate::driver::{Received, Unread};
+use crate::machine::Classified;
+use crate::policy::Settings;
+use crate::report::{Answer, ErrorKind, Verdict};
+
+#[inline]
+pub(super) fn by_status(settings: &Settings, status: u16) -> Classified {
+    Classified::answered(settings.statuses.classify(status), Answer::Status(status))
+}
+
+pub(super) fn by_grpc_code(settings: &Settings, code: u8) -> Classified {
+    let listed = match settings.grpc_codes {
+        0 => 1 << grpc::UNAVAILABLE,
+        listed => listed,
+    };
+    let verdict = match listed.checked_shr(code.into()) {
+        _ if code == 0 => Verdict::Success,
+        Some(bits) if bits & 1 == 1 => Verdict::Transient,
+        _ => Verdict::Permanent,
+    };
+    Classified::answered(verdict, Answer::Grpc(code))
+}
+
+/// The verdict that the status or the gRPC code gives.
+#[inline]
+pub(super) fn by_head(
+    settings: &Settings,
+    is_grpc: bool,
+    (status, headers): (StatusCode, &HeaderMap),
+) -> Classified {
+    match is_grpc.then(|| grpc::code(status, headers)) {
+        None => by_status(settings, status.as_u16()),
+        Some(Some(code)) => by_grpc_code(settings, code),
+        Some(None) => Classified::answered(Verdict::Success, Answer::Status(200)),
+    }
+}
+
+/// Whether the policy may want more of a response than [`by_head`] looks at.
+#[inline]
+pub(super) fn looks_further(settings: &Settings) -> bool {
+    settings.classify_response.is_some()
+        || settings.classify_body.is_some()
+        || settings.buffer_responses.is_some()
+}
+
+/// Asks the user's classifiers and buffers a success. The body is read only if `reads_body`.
+pub(super) fn poll_further<R: Body<Data = Bytes>>(
+    settings: &Settings,
+    reads_body: bool,
+    received: &mut Received<Response<ResponseBody<R>>>,
+    cx: &mut Context<'_>,
+) -> Poll<()> {
+    let (Ok(response), result) = (&mut received.result, &mut received.classified) else {
+        return Poll::Ready(());
+    };
+    let answer = result.answer;
+    let mut overrule = |verdict| *result = Classified::answered(verdict, answer);
+    if received.unread == Unread::Head {
+        let classifier = settings.classify_response.as_deref();
+        let verdict = classifier.and_then(|f| f(response.status(), response.headers()));
+        received.unread =
+            (verdict.map(&mut overrule)).map_or(Unread::BodyPrefix, |()| Unread::Body);
+    }
+    if let (true, Unread::BodyPrefix, Some((limit, classify))) =
+        (reads_body, received.unread, &settings.classify_body)
+    {
+        ready!(response.body_mut().poll_read(*limit, cx));
+        if let Some(prefix) = response.body().prefix(*limit) {
+            classify(response.status(), response.headers(), prefix).map(overrule);
+        }
+    }
+    received.unread = Unread::Body;
+    if reads_body && result.verdict == Verdict::Success {
+        if let Some(limit) = settings.buffer_responses {
+            // One byte more, so that a body of just the limit is read to its end.
+            ready!(response.body_mut().poll_read(limit.saturating_add(1), cx));
+        }
+        if response.body().prefix(0).is_none() {
+            *result = Classified::error(Verdict::Transient, ErrorKind::ResponseBody);
+        }
+    }
+    Poll::Ready(())
+}

@@ -1,0 +1,36 @@
+//! `grpc-timeout`: at most eight digits, and a unit.
+
+use std::time::Duration;
+
+/// Each unit and its nanoseconds, finest first.
+const UNITS: [(u8, u64); 6] = [
+    (b'n', 1),
+    (b'u', 1_000),
+    (b'm', 1_000_000),
+    (b'S', 1_000_000_000),
+    (b'M', 60_000_000_000),
+    (b'H', 3_600_000_000_000),
+];
+const LARGEST: u32 = 99_999_999;
+
+pub(crate) fn parse(value: &[u8]) -> Option<Duration> {
+    let (unit, digits) = value.split_last()?;
+    let (_, nanos) = UNITS.into_iter().find(|(known, _)| known == unit)?;
+    let valid = digits.len() <= 8 && digits.iter().all(u8::is_ascii_digit);
+    let count = std::str::from_utf8(digits).ok().filter(|_| valid)?;
+    Duration::from_nanos(nanos).checked_mul(count.parse().ok()?)
+}
+
+/// In the finest unit that holds it, rounded down.
+pub(crate) fn format(timeout: Duration) -> String {
+    let counts = UNITS.map(|(unit, nanos)| (timeout.as_nanos() / u128::from(nanos), unit));
+    let fitting = counts
+        .into_iter()
+        .find(|(count, _)| *count <= LARGEST.into());
+    let (count, unit) = fitting.unwrap_or((LARGEST.into(), b'H'));
+    format!("{count}{}", char::from(unit))
+}
+
+#[cfg(test)]
+#[path = "../../tests/unit/grpc_timeout.rs"]
+mod tests;

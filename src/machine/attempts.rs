@@ -1,0 +1,97 @@
+use std::time::Instant;
+
+use super::message::Classified;
+use crate::destination::Destination;
+use crate::report::{Answer, Attempt, Role, StopReason, Verdict};
+
+/// The attempts of one request.
+///
+/// They run in rounds: the first attempt or a retry, and its hedges. A success ends the request.
+/// Otherwise the round goes on until all its attempts have failed, and its best result counts.
+#[derive(Default)]
+pub(super) struct Attempts {
+    pub history: Vec<Attempt>,
+    /// The number, start and destination of each that is running, oldest first.
+    pub running: Vec<(u32, Instant, Destination)>,
+    /// The number and rank of this round's best result. Zero and `None` before it has one.
+    best: u32,
+    rank: Option<Rank>,
+    /// The first thing in this round that rules out a retry at any destination.
+    pub veto: Option<StopReason>,
+    /// Whether nobody noted when the first attempt began.
+    pub first_untimed: bool,
+}
+
+/// How good a result is for the caller, worst first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Rank {
+    /// Beside other attempts, this is usually a hedge that lost the body.
+    PermanentError,
+    TransientError,
+    FailedResponse,
+    FirmAnswer,
+    Success,
+}
+
+impl Attempts {
+    pub(super) fn count(&self) -> u32 {
+        self.history.last().map_or(0, |attempt| attempt.number)
+    }
+
+    pub(super) fn get(&self, number: u32) -> Option<&Attempt> {
+        self.history.get((number as usize).checked_sub(1)?)
+    }
+
+    /// The attempt with this round's best result so far.
+    pub(super) fn best(&self) -> Option<&Attempt> {
+        self.get(self.best)
+    }
+
+    /// What the next attempt would be.
+    pub(super) fn next_role(&self) -> Role {
+        match (self.count(), self.running.is_empty()) {
+            (0, _) => Role::First,
+            (_, true) => Role::Retry,
+            (_, false) => Role::Hedge,
+        }
+    }
+
+    pub(super) fn begin(&mut self, to: Destination, now: Instant) {
+        let attempt = Attempt::begun(self.count() + 1, self.next_role());
+        if attempt.role == Role::Retry {
+            (self.best, self.rank) = (0, None);
+        }
+        // A request may wait for long after its first attempt, so no room is kept for later ones.
+        self.history.reserve_exact(usize::from(attempt.number == 1));
+        self.history.push(attempt);
+        self.running.push((attempt.number, now, to));
+    }
+
+    /// Ends attempt `number`, with no `result` if it was dropped.
+    pub(super) fn end(&mut self, number: u32, result: Option<&Classified>, now: Instant) {
+        let index = self.running.iter().position(|running| running.0 == number);
+        let began = index.map(|index| self.running.remove(index).1);
+        self.running.shrink_to_fit();
+        if let Some(attempt) = self.history.get_mut(number as usize - 1) {
+            attempt.verdict = result.map(|result| result.verdict);
+            attempt.answer = result.map_or(Answer::Unanswered, |result| result.answer);
+            let began = began.filter(|_| number > 1 || !self.first_untimed);
+            attempt.duration = began.map(|began| now.saturating_duration_since(began));
+        }
+    }
+
+    /// Makes the result of attempt `number` the round's best, unless there is a better one.
+    pub(super) fn offer(&mut self, number: u32, result: &Classified) -> bool {
+        let rank = Some(match result.verdict {
+            Verdict::Success => Rank::Success,
+            _ if result.healthy => Rank::FirmAnswer,
+            _ if result.is_response => Rank::FailedResponse,
+            Verdict::Permanent => Rank::PermanentError,
+            _ => Rank::TransientError,
+        });
+        if self.rank <= rank {
+            (self.best, self.rank) = (number, rank);
+        }
+        self.best == number
+    }
+}

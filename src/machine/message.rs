@@ -1,0 +1,114 @@
+//! What the driver and the machine tell each other.
+
+use std::time::Duration;
+
+use crate::destination::Ask;
+use crate::report::{Answer, Attempt, ErrorKind, Role, StopReason, Verdict};
+
+/// What the driver must do now. Each names the method that tells the machine how it went.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Step {
+    /// Nothing, until an attempt ends or the machine's `wakeup` comes.
+    Sleep,
+    /// Let other tasks run. This is a wait of zero, which needs no timer.
+    Yield,
+    /// Drop this attempt, whose time is up: `on_result`.
+    TimeOut(u32),
+    /// Give back whatever was secured for the next attempt.
+    CallOff,
+    /// All attempts have failed: `decide`.
+    Decide,
+    /// Run the user's hook, which is shown this attempt: `on_edited`.
+    Edit(Attempt),
+    /// Ask the destination whether the next attempt may start: `on_admission`.
+    Admit(Ask),
+    /// Secure the body for the attempt with this number, and go on as for `Send`.
+    Claim(u32, Role),
+    /// Wait for the inner service to be ready, and call it: `sending`, then `on_sent`.
+    Send,
+    Stop(StopReason),
+}
+
+/// What the protocol knows of the request as it stands.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Facts {
+    /// Its deadline, which may differ from its policy's.
+    pub deadline: Option<Duration>,
+    pub hook: Hook,
+    /// Whether it may be sent again after it possibly took effect.
+    pub repeatable: bool,
+    pub hedgeable: bool,
+    /// Why its body cannot be sent again, if so.
+    pub lost_body: Option<StopReason>,
+}
+
+/// What the user's hook can do to the request.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Hook {
+    #[default]
+    None,
+    Edits,
+    /// It can also send the request to another destination.
+    MayMove,
+}
+
+/// The result of one attempt, without its contents.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Classified {
+    pub verdict: Verdict,
+    pub answer: Answer,
+    /// Whether the destination gave an answer that is not a transient failure.
+    pub healthy: bool,
+    /// Whether the caller would get a response, as opposed to an error.
+    pub is_response: bool,
+    /// The least wait that the server asked for, or zero.
+    pub hint: Duration,
+    /// Whether the server asked for no retry.
+    pub refused: bool,
+    /// Whether a retry layer inside the attempt has given up.
+    pub inner_decided: bool,
+    /// `Some` if our own timeout cut the attempt off, with whether a layer inside was retrying.
+    pub cut_off: Option<bool>,
+}
+
+impl Classified {
+    /// Something that the destination said.
+    #[inline]
+    pub(crate) const fn answered(verdict: Verdict, answer: Answer) -> Self {
+        Self {
+            verdict,
+            answer,
+            healthy: !verdict.is_transient(),
+            is_response: false,
+            hint: Duration::ZERO,
+            refused: false,
+            inner_decided: false,
+            cut_off: None,
+        }
+    }
+
+    /// A transient error.
+    pub(crate) const fn failed(kind: ErrorKind) -> Self {
+        Self::error(Verdict::Transient, kind)
+    }
+
+    /// An error, which says nothing good of the destination.
+    pub(crate) const fn error(verdict: Verdict, kind: ErrorKind) -> Self {
+        Self {
+            healthy: false,
+            ..Self::answered(verdict, Answer::Error(kind))
+        }
+    }
+}
+
+/// The attempt that is about to be sent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Sending {
+    pub attempt: Attempt,
+    /// What the attempt that led to it came to. `None` for the first.
+    pub cause: Option<Answer>,
+    /// Time since the request began.
+    pub elapsed: Duration,
+    /// Whether no other attempt is running, and none can follow.
+    pub is_final: bool,
+}

@@ -1,0 +1,11 @@
+//! Every decision about one request that needs more than its first attempt.
+//!
+//! The machine has no clock, waker, lock or I/O, and knows attempts only by their numbers. The
+//! driver asks it for the next [`Step`], carries that out, and tells it what came of it.
+
+mod attempts;
+mod message;
+mod states;
+
+pub(crate) use message::{Classified, Facts, Hook, Sending, Step};
+pub(crate) use states::Machine;

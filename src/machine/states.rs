@@ -1,0 +1,447 @@
+//! The states of a request's next attempt, and the moves between them. `docs/design.md` draws them.
+
+use std::time::{Duration, Instant};
+
+use super::attempts::Attempts;
+use super::message::{Classified, Facts, Hook, Sending, Step};
+use crate::destination::{Admission, Ask, Destination, Ending, Room};
+use crate::policy::{Limit, Policy, Progress};
+use crate::report::{Answer, Attempt, ErrorKind, Report, Role, StopReason, Verdict};
+use crate::time::{Random, SleepKind, after, earlier};
+
+/// If an attempt waits longer than this after the hook has run, the hook runs once more, so that a
+/// signature or a token from it is still fresh.
+const EDIT_LASTS: Duration = Duration::from_secs(5);
+
+pub(crate) struct Machine {
+    policy: Policy,
+    began: Instant,
+    /// Where the next attempt goes.
+    destination: Destination,
+    attempts: Attempts,
+    next: Next,
+    /// Boxed, because most requests need none of it and may back off for long.
+    notes: Option<Box<Notes>>,
+}
+
+/// How far the next attempt has come. It is a hedge if others are running, and else a retry or,
+/// after a cooldown, the first.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Next {
+    /// None is planned while the running attempts last.
+    None,
+    /// What was secured for it must be given back.
+    CallOff,
+    /// The round has failed, and the policy has yet to say whether there is a retry.
+    Decide,
+    /// It waits until then: for its delay as a hedge, or for a backoff, a hint or a cooldown.
+    Wait(Instant),
+    /// It waits for no time, but lets other tasks run.
+    Yield,
+    /// Its wait is over.
+    Due,
+    /// The hook is running, to say where it goes.
+    Locate,
+    Admit,
+    /// It waits for a token.
+    Queued,
+    /// It has been admitted, and the hook is running.
+    Edit,
+    Claim,
+    /// It waits for the inner service to be ready.
+    Send,
+    Stop(StopReason),
+}
+
+#[derive(Default)]
+struct Notes {
+    /// The request's deadline, if that is not its policy's.
+    deadline: Option<Duration>,
+    hook: Hook,
+    /// For each destination that has given a hint, the earliest retry. `None` means never.
+    hints: Vec<(Destination, Option<Instant>)>,
+    last_hint: Option<Duration>,
+    /// The wait before the first attempt.
+    cooldown: Duration,
+    /// Since when the next attempt has waited for a token, and when it asks again at the latest.
+    queued_since: Option<Instant>,
+    queued_until: Option<Instant>,
+    /// When the hook ran for the next attempt, and whether it may run once more.
+    edited: Option<(Instant, bool)>,
+}
+
+impl Machine {
+    /// A request that `began` then, and has made no attempt.
+    pub(crate) fn new(policy: Policy, to: Destination, facts: &Facts, began: Instant) -> Self {
+        let (deadline, hook) = (facts.deadline, facts.hook);
+        let is_unusual = deadline != policy.settings().deadline || hook != Hook::None;
+        Self {
+            notes: is_unusual.then(|| {
+                Box::new(Notes {
+                    deadline,
+                    hook,
+                    ..Notes::default()
+                })
+            }),
+            policy,
+            began,
+            destination: to,
+            attempts: Attempts::default(),
+            next: Next::Admit,
+        }
+    }
+
+    pub(crate) fn poll(&mut self, now: Instant) -> Step {
+        let (role, late) = (self.attempts.next_role(), self.allows(now).err());
+        let locates = self.hook() == Hook::MayMove && self.needs_edit(None);
+        let timed_out = self.cutoff().filter(|(_, due)| *due <= now);
+        match (self.next, timed_out, late) {
+            (Next::Stop(reason), ..) => return Step::Stop(reason),
+            (_, Some((number, _)), _) => return Step::TimeOut(number),
+            (Next::None, ..) => return Step::Sleep,
+            (Next::Wait(due), ..) if due > now => return Step::Sleep,
+            (Next::Decide, ..) => return Step::Decide,
+            (Next::CallOff, ..) => {
+                self.notes.iter_mut().for_each(|notes| notes.edited = None);
+                self.next = match role {
+                    Role::Hedge => Next::None,
+                    _ => Next::Decide,
+                };
+                return Step::CallOff;
+            }
+            (Next::Yield, ..) => {
+                self.next = Next::Due;
+                return Step::Yield;
+            }
+            (Next::Claim, ..) => {
+                self.next = Next::Send;
+                return Step::Claim(self.next_number(), role);
+            }
+            (Next::Queued, _, Some(_)) => self.on_abort(now, StopReason::BudgetEmpty),
+            (next, _, Some(late)) if role != Role::First || next == Next::Send => {
+                self.on_abort(now, late)
+            }
+            (Next::Wait(_) | Next::Due, ..) if locates => self.next = Next::Locate,
+            (Next::Wait(_) | Next::Due, ..) => self.next = Next::Admit,
+            (Next::Locate | Next::Edit, ..) => {
+                return (self.previous()).map_or(Step::Sleep, |p| Step::Edit(*p));
+            }
+            (Next::Admit | Next::Queued, ..) => return Step::Admit(self.ask()),
+            (Next::Send, ..) => return Step::Send,
+        }
+        self.poll(now)
+    }
+
+    /// When to poll again if nothing else happens, and what the time until then is for.
+    pub(crate) fn wakeup(&self) -> Option<(Instant, SleepKind)> {
+        let deadline = self.limit().map(|limit| after(self.began, limit.at));
+        let queued_until = self.notes.as_ref().and_then(|notes| notes.queued_until);
+        let (due, kind) = match self.next {
+            Next::Wait(due) if self.attempts.running.is_empty() => (Some(due), SleepKind::Wait),
+            Next::Wait(due) => (Some(due), SleepKind::Timeout),
+            Next::Queued => (earlier(queued_until, deadline), SleepKind::Wait),
+            Next::Locate | Next::Edit | Next::Send => (deadline, SleepKind::Timeout),
+            _ => (None, SleepKind::Timeout),
+        };
+        Some((earlier(due, self.cutoff().map(|(_, due)| due))?, kind))
+    }
+
+    /// Takes in the result of attempt `number`. Returns whether it replaces the result that is kept
+    /// for the caller, and what its destination should be told.
+    pub(crate) fn on_result(
+        &mut self,
+        now: Instant,
+        number: u32,
+        mut result: Classified,
+        facts: &Facts,
+    ) -> (bool, Ending) {
+        let settings = self.policy.settings();
+        let out_of_time = (settings.total_timeout).is_some_and(|total| self.elapsed(now) >= total);
+        let veto = match result.cut_off {
+            _ if result.verdict == Verdict::Success => None,
+            _ if result.inner_decided => Some(StopReason::InnerLayer),
+            _ if facts.lost_body == Some(StopReason::BodyFailed) => facts.lost_body,
+            Some(_) if out_of_time && self.hint() != Some(None) => Some(StopReason::TotalTimeout),
+            // Another attempt would make the inner layer start its retries over.
+            Some(inner_is_retrying) => inner_is_retrying.then_some(StopReason::InnerLayer),
+            None => None,
+        };
+        if veto == Some(StopReason::BodyFailed) {
+            result.verdict = Verdict::Permanent;
+            if let Answer::Error(kind) = &mut result.answer {
+                *kind = ErrorKind::Request;
+            }
+        }
+        // No request could sit out a hint beyond the policy's deadline, and it would hide shorter ones.
+        let fits = (settings.limit(settings.deadline)).is_none_or(|limit| result.hint < limit.at);
+        let hint = (!result.hint.is_zero()).then(|| after(now, result.hint));
+        let ending = Ending {
+            healthy: result.healthy,
+            cool_until: hint.filter(|_| settings.cooldown && fits),
+        };
+        if result.refused || hint.is_some() {
+            let (from, notes) = (self.origin_of(number).0, self.notes());
+            notes.hints.push((from, hint.filter(|_| !result.refused)));
+            notes.last_hint = hint.map(|_| result.hint).or(notes.last_hint);
+        }
+        self.attempts.end(number, Some(&result), now);
+        self.attempts.veto = self.attempts.veto.or(veto);
+        let keep = self.attempts.offer(number, &result);
+        let verdict = self.attempts.best().and_then(|best| best.verdict);
+        let is_worth_hedging = verdict.is_some_and(Verdict::is_transient)
+            && self.attempts.veto.is_none()
+            && self.hint().is_none();
+        if verdict == Some(Verdict::Success) {
+            self.next = Next::Stop(StopReason::Succeeded);
+        } else if self.attempts.running.is_empty() || !is_worth_hedging {
+            self.next = Next::CallOff;
+        }
+        (keep, ending)
+    }
+
+    /// Asks the policy what follows a round that failed. Returns the backoff, if one has begun.
+    /// `room` is what the budget said of the round's last attempt.
+    pub(crate) fn decide(
+        &mut self,
+        now: Instant,
+        facts: &Facts,
+        room: Room,
+        draw: &Random,
+    ) -> Option<Duration> {
+        // What binds only this destination must wait until the hook has said where the retry goes.
+        let stays = self.hook() != Hook::MayMove;
+        let hint = self.hint().filter(|_| stays);
+        let refusal = (hint == Some(None)).then_some(StopReason::ServerRefused);
+        let progress = Progress {
+            attempts: self.attempts.count(),
+            verdict: self.attempts.best()?.verdict?,
+            elapsed: self.elapsed(now),
+            repeatable: facts.repeatable,
+            veto: self.attempts.veto.or(refusal),
+            hint: hint.flatten().unwrap_or(now).saturating_duration_since(now),
+            limit: self.limit(),
+        };
+        let no_room = (stays && !room.admits(self.ask())).then_some(StopReason::BudgetEmpty);
+        let delay = self.policy.settings().delay(&progress, draw());
+        let delay = delay.and_then(|delay| facts.lost_body.or(no_room).map_or(Ok(delay), Err));
+        self.wait(now, delay)
+    }
+
+    /// Notes that the hook has run, and may have sent the request `to` another destination. Returns
+    /// the wait that the destination's hint still calls for, if any.
+    pub(crate) fn on_edited(
+        &mut self,
+        now: Instant,
+        to: Option<Destination>,
+        draw: &Random,
+    ) -> Option<Duration> {
+        let moved = to.is_some_and(|to| to != self.destination);
+        self.destination = to.unwrap_or(self.destination);
+        self.notes().edited = Some((now, self.needs_edit(None)));
+        match (self.hint(), self.attempts.next_role()) {
+            _ if self.next == Next::Edit && !moved => self.next = Next::Claim,
+            (Some(None), _) | (Some(_), Role::Hedge) => {
+                self.on_abort(now, StopReason::ServerRefused)
+            }
+            (Some(Some(until)), _) if until > now => return self.obey(now, until, draw),
+            _ => self.next = Next::Admit,
+        }
+        None
+    }
+
+    pub(crate) fn on_admission(&mut self, now: Instant, admission: Admission, draw: &Random) {
+        match (admission, self.attempts.next_role()) {
+            (Admission::Granted, _) => {
+                self.leave_queue(now);
+                let edits = self.hook() != Hook::None && self.needs_edit(Some(now));
+                self.next = if edits { Next::Edit } else { Next::Claim };
+            }
+            (Admission::Queued(most), _) => {
+                self.notes().queued_since.get_or_insert(now);
+                self.notes().queued_until = most.map(|most| after(now, most));
+                self.next = Next::Queued;
+            }
+            (Admission::Refused, _) | (_, Role::Hedge) => {
+                self.on_abort(now, StopReason::BudgetEmpty)
+            }
+            (Admission::Cooling(until), role) => {
+                // A first attempt that cannot wait is sent.
+                if self.obey(now, until, draw).is_none() && role == Role::First {
+                    self.next = Next::Claim;
+                }
+            }
+        }
+    }
+
+    /// The attempt to send now that the inner service is ready, unless it is too late for that.
+    pub(crate) fn sending(&self, now: Instant) -> Result<Sending, StopReason> {
+        let attempt = Attempt::begun(self.next_number(), self.attempts.next_role());
+        if attempt.role != Role::First {
+            self.allows(now)?;
+        }
+        let is_last = attempt.number >= self.policy.settings().max_attempts;
+        Ok(Sending {
+            attempt,
+            cause: self.previous().map(|previous| previous.answer),
+            elapsed: self.elapsed(now),
+            is_final: is_last && attempt.role != Role::Hedge,
+        })
+    }
+
+    /// Notes that the next attempt has been sent, and plans its hedge.
+    pub(crate) fn on_sent(&mut self, now: Instant, hedge_after: Option<Duration>) {
+        self.attempts.begin(self.destination, now);
+        if let Some(notes) = &mut self.notes {
+            notes.hints.retain(|(from, _)| *from != self.destination);
+            notes.edited = None;
+        }
+        let due = hedge_after.map(|delay| after(now, delay));
+        self.next = (due.filter(|due| self.allows(*due).is_ok())).map_or(Next::None, Next::Wait);
+    }
+
+    /// The same for a first attempt that went out when the request began. It is `timed` unless that
+    /// moment is only a guess.
+    pub(crate) fn on_first_sent(&mut self, timed: bool, hedge_after: Option<Duration>) {
+        self.attempts.first_untimed = !timed;
+        self.on_sent(self.began, hedge_after);
+    }
+
+    /// Gives up the next attempt. That ends the request, unless it is only a hedge.
+    pub(crate) fn on_abort(&mut self, now: Instant, reason: StopReason) {
+        self.leave_queue(now);
+        self.next = match self.attempts.next_role() {
+            Role::Hedge => Next::CallOff,
+            _ => Next::Stop(reason),
+        };
+    }
+
+    /// Notes that attempt `number` was dropped before it had a result.
+    pub(crate) fn on_dropped(&mut self, now: Instant, number: u32) {
+        self.attempts.end(number, None, now);
+    }
+
+    pub(crate) fn attempt(&self, number: u32) -> Option<&Attempt> {
+        self.attempts.get(number)
+    }
+
+    /// The attempt that leads to the next: the slow one for a hedge, and the best for a retry.
+    pub(crate) fn previous(&self) -> Option<&Attempt> {
+        match self.attempts.next_role() {
+            Role::Hedge => self.attempts.history.last(),
+            _ => self.attempts.best(),
+        }
+    }
+
+    pub(crate) fn next_number(&self) -> u32 {
+        self.attempts.count().saturating_add(1)
+    }
+
+    /// Where the next attempt goes.
+    pub(crate) fn destination(&self) -> Destination {
+        self.destination
+    }
+
+    /// Where the running attempt `number` went, and when the oldest that is running began.
+    pub(crate) fn origin_of(&self, number: u32) -> (Destination, Instant) {
+        let running = &self.attempts.running;
+        let own = running.iter().find(|running| running.0 == number);
+        let began = running.first().map_or(self.began, |oldest| oldest.1);
+        (own.map_or(self.destination, |own| own.2), began)
+    }
+
+    /// Moves the history into the report of a request that has stopped for this `reason`.
+    pub(crate) fn take_report(&mut self, reason: StopReason) -> Report {
+        let decisive = self.attempts.best().map_or(0, |best| best.number);
+        let notes = self.notes.take().unwrap_or_default();
+        let history = std::mem::take(&mut self.attempts.history);
+        let mut report = Report::new(history, decisive, reason);
+        (report.hint, report.cooldown) = (notes.last_hint, notes.cooldown);
+        report
+    }
+
+    /// A retry that the server asked for may wait for a token until its deadline, if that wait ends.
+    fn ask(&self) -> Ask {
+        let refills = (self.policy.settings().budget).is_some_and(|b| b.per_second > 0.0);
+        match self.attempts.next_role() {
+            Role::First => Ask::First,
+            Role::Retry if self.hint().is_some() && (refills || self.limit().is_some()) => {
+                Ask::Invited
+            }
+            Role::Retry => Ask::Retry,
+            Role::Hedge => Ask::Hedge,
+        }
+    }
+
+    /// Whether the hook has yet to run for the next attempt, or what it did is stale by `now`.
+    fn needs_edit(&self, now: Option<Instant>) -> bool {
+        let is_stale = |(at, may_rerun)| may_rerun && now > Some(after(at, EDIT_LASTS));
+        let edited = self.notes.as_ref().and_then(|notes| notes.edited);
+        self.attempts.count() > 0 && edited.is_none_or(is_stale)
+    }
+
+    /// The earliest retry that the next attempt's destination allows, if it has given a hint.
+    fn hint(&self) -> Option<Option<Instant>> {
+        let hints = self.notes.as_ref()?.hints.iter();
+        let own = hints.filter_map(|(from, until)| (*from == self.destination).then_some(*until));
+        own.reduce(|one, other| Some(one?.max(other?)))
+    }
+
+    /// Waits `until` then, as a server has asked, or gives up if that does not fit the deadline.
+    fn obey(&mut self, now: Instant, until: Instant, draw: &Random) -> Option<Duration> {
+        let (hint, elapsed) = (until.saturating_duration_since(now), self.elapsed(now));
+        let wait = (self.policy.settings()).hinted(hint, elapsed, self.limit(), draw());
+        self.wait(now, wait)
+    }
+
+    /// Begins a wait, or gives up for the reason that there is none.
+    fn wait(&mut self, now: Instant, wait: Result<Duration, StopReason>) -> Option<Duration> {
+        match wait {
+            Ok(Duration::ZERO) => self.next = Next::Yield,
+            Ok(wait) => self.next = Next::Wait(after(now, wait)),
+            Err(reason) => self.on_abort(now, reason),
+        }
+        wait.ok().inspect(|wait| self.add_wait(*wait))
+    }
+
+    fn leave_queue(&mut self, now: Instant) {
+        if let Some(since) = self.notes.as_mut().and_then(|n| n.queued_since.take()) {
+            self.add_wait(now.saturating_duration_since(since));
+        }
+    }
+
+    fn add_wait(&mut self, wait: Duration) {
+        let total = match self.attempts.history.last_mut() {
+            Some(last) => last.wait.get_or_insert_default(),
+            None => &mut self.notes.get_or_insert_default().cooldown,
+        };
+        *total = total.saturating_add(wait);
+    }
+
+    /// The running attempt that times out first, and when it does.
+    fn cutoff(&self) -> Option<(u32, Instant)> {
+        let (number, began, _) = *self.attempts.running.first()?;
+        Some((number, self.policy.settings().cutoff(self.began, began)?))
+    }
+
+    /// Whether the limits on attempts and on time allow one more attempt `at` that time.
+    fn allows(&self, at: Instant) -> Result<(), StopReason> {
+        (self.policy.settings()).allows(self.attempts.count(), self.elapsed(at), self.limit())
+    }
+
+    fn limit(&self) -> Option<Limit> {
+        let (settings, own) = (self.policy.settings(), self.notes.as_ref());
+        settings.limit(own.and_then(|own| own.deadline).or(settings.deadline))
+    }
+
+    fn hook(&self) -> Hook {
+        self.notes.as_ref().map_or(Hook::None, |notes| notes.hook)
+    }
+
+    fn elapsed(&self, at: Instant) -> Duration {
+        at.saturating_duration_since(self.began)
+    }
+
+    fn notes(&mut self) -> &mut Notes {
+        self.notes.get_or_insert_default()
+    }
+}

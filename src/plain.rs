@@ -1,0 +1,202 @@
+//! The protocol for any `Clone` request, whose results the user's classifier judges.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use http::Request;
+use http::request::Parts;
+
+use crate::destination::Destination;
+use crate::driver::{Edited, Exchange, Received, Route, Unread};
+use crate::http::{Evidence, HttpRoute, classify_error, reclassify_error};
+use crate::machine::{Classified, Facts, Hook, Sending};
+use crate::policy::HookFuture;
+use crate::report::{Answer, Attempt, BoxError, Error, ErrorKind, Report, Verdict};
+
+/// Marks a [`RetryLayer`](crate::RetryLayer) around any service, with classifier `C` and hook `H`.
+#[derive(Clone, Copy)]
+pub struct Plain<C, H = ()> {
+    pub(crate) classifier: C,
+    pub(crate) hook: H,
+}
+
+partial_debug!(Plain<C, H>);
+
+/// The hook of a plain layer: `()` for none, or the closure that was given to
+/// [`RetryLayer::before_retry`](crate::RetryLayer::before_retry).
+pub trait PlainHook<Req> {
+    /// Starts to edit `request`. `None` leaves it as it is.
+    #[allow(clippy::type_complexity, reason = "an alias would need exporting")]
+    fn start(
+        &self,
+        request: &Req,
+        previous: Attempt,
+    ) -> Option<Pin<Box<dyn Future<Output = Result<Req, BoxError>> + Send>>>;
+}
+
+impl<Req> PlainHook<Req> for () {
+    fn start(&self, _: &Req, _: Attempt) -> Option<HookFuture<Req>> {
+        None
+    }
+}
+
+impl<Req: Clone, H, Fut> PlainHook<Req> for H
+where
+    H: Fn(Req, Attempt) -> Fut,
+    Fut: Future<Output = Result<Req, BoxError>> + Send + 'static,
+{
+    fn start(&self, request: &Req, previous: Attempt) -> Option<HookFuture<Req>> {
+        Some(Box::pin(self(request.clone(), previous)))
+    }
+}
+
+/// Who judges the results, and who says that a repeat is harmless.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Mode {
+    /// The classifier does both, by calling a result transient, unless the policy says otherwise.
+    Classifier,
+    /// Errors are judged as an HTTP client's are, and only the policy can declare a repeat harmless.
+    Closure,
+    /// The same, but the caller has declared it.
+    IdempotentClosure,
+}
+
+/// The part of a [`ResponseFuture`](crate::ResponseFuture) that keeps a plain request, with the
+/// layer's classifier `C` and hook `H`.
+pub struct PlainExchange<Req, C, H = ()> {
+    route: Arc<HttpRoute>,
+    request: Option<Req>,
+    plain: Plain<C, H>,
+    mode: Mode,
+    /// Whether the last attempt to fail was cut off, so that the classifier never saw it.
+    cut_off: bool,
+    /// The policy's hook runs first, and then the layer's.
+    hooks: Option<Box<Hooks<Req>>>,
+}
+
+type Hooks<Req> = (Option<HookFuture<Parts>>, Option<HookFuture<Req>>);
+
+partial_debug!(PlainExchange<Req, C, H>);
+
+impl<Req: Clone, C, H> PlainExchange<Req, C, H> {
+    #[inline]
+    pub(crate) fn new(
+        route: Arc<HttpRoute>,
+        request: &Req,
+        plain: Plain<C, H>,
+        mode: Mode,
+    ) -> Self {
+        Self {
+            request: route.settings().resends().then(|| request.clone()),
+            route,
+            plain,
+            mode,
+            cut_off: false,
+            hooks: None,
+        }
+    }
+}
+
+impl<Req, C, H, Res, E> Exchange<Res, E> for PlainExchange<Req, C, H>
+where
+    Req: Clone,
+    C: Fn(&Result<Res, E>) -> Verdict,
+    H: PlainHook<Req>,
+{
+    type Request = Req;
+    type Held = Res;
+    type Response = Res;
+
+    #[inline]
+    fn route(&self) -> &Arc<Route> {
+        &self.route.core
+    }
+
+    fn facts(&self) -> Facts {
+        let (settings, classifies) = (self.route.settings(), self.mode == Mode::Classifier);
+        let declared = (self.mode == Mode::IdempotentClosure)
+            .then_some(true)
+            .or(settings.idempotent);
+        Facts {
+            deadline: settings.deadline,
+            hook: if classifies { Hook::Edits } else { Hook::None },
+            repeatable: declared.unwrap_or(classifies && !self.cut_off),
+            hedgeable: declared == Some(true),
+            lost_body: None,
+        }
+    }
+
+    #[inline]
+    fn classify(&self, result: &Result<Res, E>) -> (Classified, Unread) {
+        let (answer, unread) = match result {
+            Ok(_) => (Answer::Value, Unread::Nothing),
+            Err(_) => (Answer::Error(ErrorKind::Other), Unread::Head),
+        };
+        let verdict = (self.plain.classifier)(result);
+        (Classified::answered(verdict, answer), unread)
+    }
+
+    #[inline]
+    fn pass(&mut self, response: Res) -> Res {
+        response
+    }
+
+    fn hold(response: Res) -> Res {
+        response
+    }
+
+    fn poll_examine(&self, _: u32, received: &mut Received<Res>, _: &mut Context<'_>) -> Poll<()> {
+        let settings = self.route.settings();
+        if let (Err(error), Unread::Head) = (&received.result, received.unread) {
+            received.classified = match self.mode {
+                Mode::Classifier => reclassify_error(&**error, settings, received.classified),
+                _ => classify_error(&**error, &self.route, Evidence::of_closure(settings)),
+            };
+        }
+        received.unread = Unread::Nothing;
+        Poll::Ready(())
+    }
+
+    fn fail(&mut self, _: u32, result: &mut Classified, _: Destination) {
+        self.cut_off = result.cut_off.is_some();
+    }
+
+    /// The policy's hook is meant for HTTP. It gets a blank head, and an edit of that is an error,
+    /// since it could not reach the request.
+    fn poll_edit(&mut self, previous: Attempt, cx: &mut Context<'_>) -> Poll<Edited> {
+        const LOST: &str = "the policy's `before_retry` edited an HTTP head, which a plain request \
+                            does not have; edit the request in `RetryLayer::before_retry`";
+        let (of_policy, of_layer) = &mut **self.hooks.get_or_insert_with(|| {
+            let hook = &self.route.settings().before_retry;
+            let (blank, ()) = Request::new(()).into_parts();
+            let of_layer = (self.request.as_ref()).and_then(|r| self.plain.hook.start(r, previous));
+            Box::new((hook.as_ref().map(|hook| hook(blank, previous)), of_layer))
+        });
+        if let Some(hook) = of_policy {
+            let head = ready!(hook.as_mut().poll(cx))?;
+            *of_policy = None;
+            let added = head.headers.len() + head.extensions.len();
+            (head.method == "GET" && head.uri == "/" && added == 0)
+                .then_some(())
+                .ok_or(LOST)?;
+        }
+        if let Some(hook) = of_layer {
+            self.request = Some(ready!(hook.as_mut().poll(cx))?);
+        }
+        self.hooks = None;
+        Poll::Ready(Ok(None))
+    }
+
+    fn build(&mut self, _: &Sending) -> Option<Req> {
+        self.request.clone()
+    }
+
+    fn call_off(&mut self) {
+        self.hooks = None;
+    }
+
+    fn finish(&mut self, result: Result<Res, Error>, _: &Report) -> Result<Res, Error> {
+        result
+    }
+}

@@ -1,0 +1,135 @@
+use std::time::{Duration, Instant};
+
+use super::settings::Settings;
+use crate::report::{StopReason, Verdict};
+use crate::time::{after, earlier};
+
+/// What follows an attempt.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Decision {
+    /// Try again after this delay.
+    Retry(Duration),
+    /// Make no further attempt.
+    Stop(StopReason),
+}
+
+/// Where a request stands when an attempt has ended.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Progress {
+    /// Attempts made so far.
+    pub attempts: u32,
+    pub verdict: Verdict,
+    /// Time since the first attempt started.
+    pub elapsed: Duration,
+    /// Whether the request may be sent again after it possibly took effect.
+    pub repeatable: bool,
+    /// A reason to stop that holds however many attempts and how much time are left.
+    pub veto: Option<StopReason>,
+    /// The least wait that the server asked for, or zero.
+    pub hint: Duration,
+    pub limit: Option<Limit>,
+}
+
+/// The time, counted from the first attempt, before which another must start.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Limit {
+    pub at: Duration,
+    /// The setting that it comes from.
+    pub reason: StopReason,
+}
+
+impl Settings {
+    /// The one decision function: the delay before a retry, or the reason that there is none.
+    /// `draw` is a random number from 0 to 1.
+    pub(crate) fn delay(&self, progress: &Progress, draw: f64) -> Result<Duration, StopReason> {
+        match (progress.verdict, progress.veto) {
+            (Verdict::Success, _) => return Err(StopReason::Succeeded),
+            (_, Some(veto @ (StopReason::InnerLayer | StopReason::BodyFailed))) => {
+                return Err(veto);
+            }
+            (Verdict::Permanent, _) => return Err(StopReason::Permanent),
+            (Verdict::Transient, _) if !progress.repeatable => return Err(StopReason::Unsafe),
+            (_, Some(veto)) => return Err(veto),
+            (_, None) => {}
+        }
+        self.allows(progress.attempts, progress.elapsed, progress.limit)?;
+        let hinted = self.hinted(progress.hint, progress.elapsed, progress.limit, draw)?;
+        let delay = self.backoff.delay(progress.attempts, draw).max(hinted);
+        let due = progress.elapsed.saturating_add(delay);
+        self.allows(progress.attempts, due, progress.limit)?;
+        Ok(delay)
+    }
+
+    /// Whether a further attempt, retry or hedge, may start `at` this time after the first.
+    pub(crate) fn allows(
+        &self,
+        attempts: u32,
+        at: Duration,
+        limit: Option<Limit>,
+    ) -> Result<(), StopReason> {
+        if attempts >= self.max_attempts {
+            return Err(StopReason::AttemptsUsed);
+        }
+        match limit {
+            Some(limit) if at >= limit.at => Err(limit.reason),
+            _ => Ok(()),
+        }
+    }
+
+    /// The wait that obeys `hint`, if one fits.
+    pub(crate) fn hinted(
+        &self,
+        hint: Duration,
+        elapsed: Duration,
+        limit: Option<Limit>,
+        draw: f64,
+    ) -> Result<Duration, StopReason> {
+        let slack = match limit {
+            Some(limit) => limit.at.saturating_sub(elapsed.saturating_add(hint)),
+            None => Duration::MAX,
+        };
+        if slack.is_zero() {
+            return Err(StopReason::HintTooLong);
+        }
+        Ok(self.backoff.above(hint, slack, draw))
+    }
+
+    /// The limit for a request with this `deadline`, which is usually the policy's own.
+    pub(crate) fn limit(&self, deadline: Option<Duration>) -> Option<Limit> {
+        [
+            (self.total_timeout, StopReason::TotalTimeout),
+            (deadline, StopReason::Deadline),
+        ]
+        .into_iter()
+        .filter_map(|(at, reason)| Some(Limit { at: at?, reason }))
+        .min_by_key(|limit| limit.at)
+    }
+
+    /// When an attempt that began at `attempt` is cut off, in a request that began at `request`.
+    pub(crate) fn cutoff(&self, request: Instant, attempt: Instant) -> Option<Instant> {
+        let total = self.total_timeout.map(|timeout| after(request, timeout));
+        let own = self.attempt_timeout.map(|timeout| after(attempt, timeout));
+        earlier(total, own)
+    }
+
+    /// The decision for a request that is safe to repeat, to a server that gave no hint.
+    pub(super) fn decide(
+        &self,
+        attempts: u32,
+        verdict: Verdict,
+        elapsed: Duration,
+        draw: f64,
+    ) -> Decision {
+        let progress = Progress {
+            attempts,
+            verdict,
+            elapsed,
+            repeatable: true,
+            veto: None,
+            hint: Duration::ZERO,
+            limit: self.limit(self.deadline),
+        };
+        (self.delay(&progress, draw)).map_or_else(Decision::Stop, Decision::Retry)
+    }
+}

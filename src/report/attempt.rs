@@ -1,0 +1,165 @@
+use std::fmt;
+use std::time::Duration;
+
+use super::verdict::Verdict;
+
+/// One line of a [`Report`](crate::Report).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Attempt {
+    /// Its number, from 1.
+    pub number: u32,
+    /// Why it was made.
+    pub role: Role,
+    /// What came back.
+    pub answer: Answer,
+    /// How that was classified, or `None` if the attempt had not ended or was not seen.
+    pub verdict: Option<Verdict>,
+    /// How long it ran. `None` for a first attempt that nothing needed timed.
+    pub duration: Option<Duration>,
+    /// The wait that followed it: the backoff, and any time spent waiting for a token.
+    pub wait: Option<Duration>,
+}
+
+impl Attempt {
+    pub(crate) fn begun(number: u32, role: Role) -> Self {
+        Self {
+            number,
+            role,
+            answer: Answer::Unanswered,
+            verdict: None,
+            duration: None,
+            wait: None,
+        }
+    }
+}
+
+impl fmt::Display for Attempt {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "attempt {}", self.number)?;
+        if self.role == Role::Hedge {
+            f.write_str(" (hedge)")?;
+        }
+        write!(f, ": {}", self.answer)?;
+        if let Some(verdict) = self.verdict {
+            write!(f, ", {}", verdict.as_str())?;
+        }
+        if let Some(duration) = self.duration {
+            write!(f, ", took {duration:.1?}")?;
+        }
+        if let Some(wait) = self.wait {
+            write!(f, ", then waited {wait:.1?}")?;
+        }
+        Ok(())
+    }
+}
+
+named_enum! {
+    /// Why an attempt was made.
+    Role {
+        /// The caller asked for it.
+        First = "first",
+        /// The attempts before it failed.
+        Retry = "retry",
+        /// The attempt before it was slow.
+        Hedge = "hedge",
+    }
+}
+
+/// What came back from an attempt. It holds no text from the request or the server.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Answer {
+    /// A response with this HTTP status.
+    Status(u16),
+    /// A response with this gRPC status code.
+    Grpc(u8),
+    /// An `Ok` from a plain service or a closure.
+    Value,
+    /// An error of this kind.
+    Error(ErrorKind),
+    /// Nothing: the attempt is still running, or lost to a hedge.
+    Unanswered,
+}
+
+impl Answer {
+    /// Whether the connection may be the cause, if this is a transient failure.
+    pub(crate) fn may_blame_connection(self) -> bool {
+        match self {
+            // These are about the caller, and would be the same on any connection.
+            Self::Status(401 | 409 | 429) => false,
+            Self::Error(kind) => kind == ErrorKind::Refused || !kind.is_unsent(),
+            _ => true,
+        }
+    }
+}
+
+/// A short label from a bounded set: `503`, `grpc_14`, `ok`, `timeout`.
+impl fmt::Display for Answer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Status(status) => write!(f, "{status}"),
+            Self::Grpc(code) => write!(f, "grpc_{code}"),
+            Self::Value => f.write_str("ok"),
+            Self::Error(kind) => f.write_str(kind.as_str()),
+            Self::Unanswered => f.write_str("unanswered"),
+        }
+    }
+}
+
+named_enum! {
+    /// The kind of error that ended an attempt.
+    ErrorKind {
+        /// No connection could be made.
+        Connect = "connect",
+        /// The host's name did not resolve.
+        Dns = "dns",
+        /// The TLS handshake failed.
+        Tls = "tls",
+        /// The connection turned the request away unprocessed, as with `REFUSED_STREAM` or `GOAWAY`.
+        Refused = "refused",
+        /// A load shedder in the stack turned the request away.
+        Overloaded = "overloaded",
+        /// The connection or stream broke after the request may have been sent.
+        Reset = "reset",
+        /// A timeout, ours or the inner service's.
+        Timeout = "timeout",
+        /// The client could not use the request, such as its URL or its body.
+        Request = "request",
+        /// The response's body broke off, or could not be decoded.
+        ResponseBody = "response_body",
+        /// Anything else.
+        Other = "other",
+    }
+}
+
+impl ErrorKind {
+    /// Whether the send that failed this way never reached the server's application.
+    pub(crate) const fn is_unsent(self) -> bool {
+        matches!(
+            self,
+            Self::Connect | Self::Dns | Self::Tls | Self::Refused | Self::Overloaded
+        )
+    }
+}
+
+/// The names of gRPC's status codes, by number.
+pub(crate) const GRPC_CODE_NAMES: [&str; 17] = [
+    "OK",
+    "CANCELLED",
+    "UNKNOWN",
+    "INVALID_ARGUMENT",
+    "DEADLINE_EXCEEDED",
+    "NOT_FOUND",
+    "ALREADY_EXISTS",
+    "PERMISSION_DENIED",
+    "RESOURCE_EXHAUSTED",
+    "FAILED_PRECONDITION",
+    "ABORTED",
+    "OUT_OF_RANGE",
+    "UNIMPLEMENTED",
+    "INTERNAL",
+    "UNAVAILABLE",
+    "DATA_LOSS",
+    "UNAUTHENTICATED",
+];

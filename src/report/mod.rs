@@ -1,0 +1,20 @@
+//! What the layer tells its users: attempts, reasons, reports, errors and events.
+
+mod attempt;
+mod error;
+mod event;
+mod request;
+#[cfg(feature = "serde")]
+mod serialize;
+mod stop;
+mod verdict;
+
+pub(crate) use attempt::GRPC_CODE_NAMES;
+pub use attempt::{Answer, Attempt, ErrorKind, Role};
+pub(crate) use error::causes;
+pub use error::{BoxError, Error};
+pub use event::{Event, EventKind};
+pub(crate) use event::{Interest, Observer, Scope, Scoped, Target};
+pub use request::Report;
+pub use stop::{Outcome, StopReason};
+pub use verdict::Verdict;

@@ -1,0 +1,101 @@
+use std::fmt;
+
+named_enum! {
+    /// Why no further attempt was made. Its `Display` says what would change that.
+    StopReason {
+        /// An attempt succeeded.
+        Succeeded = "succeeded",
+        /// The failure is one that another try would not fix.
+        Permanent = "permanent",
+        /// The request may have taken effect and is not known to be safe to repeat.
+        Unsafe = "unsafe",
+        /// `max_attempts` were made.
+        AttemptsUsed = "attempts_used",
+        /// The next attempt could not start before the deadline.
+        Deadline = "deadline",
+        /// `total_timeout` ran out, or would have before the next attempt.
+        TotalTimeout = "total_timeout",
+        /// The server asked for a wait that does not fit the deadline.
+        HintTooLong = "hint_too_long",
+        /// The server asked not to be retried.
+        ServerRefused = "server_refused",
+        /// The destination's budget had no token.
+        BudgetEmpty = "budget_empty",
+        /// The request body outgrew the replay limits.
+        BodyTooLarge = "body_too_large",
+        /// The request body's source, or its factory, failed.
+        BodyFailed = "body_failed",
+        /// The `before_retry` hook failed or left an invalid request.
+        HookFailed = "hook_failed",
+        /// The inner service's `poll_ready` failed.
+        NotReady = "not_ready",
+        /// Another of these layers, further in, has given up or is still retrying.
+        InnerLayer = "inner_layer",
+        /// The response is a failure and carries no report, so what led to it is not known.
+        Unreported = "unreported",
+    }
+}
+
+impl StopReason {
+    /// How a request that stopped for this reason ended.
+    pub const fn outcome(self) -> Outcome {
+        match self {
+            Self::Succeeded => Outcome::Success,
+            Self::Permanent | Self::Unsafe | Self::BodyFailed | Self::Unreported => Outcome::Failed,
+            _ => Outcome::Exhausted,
+        }
+    }
+}
+
+impl fmt::Display for StopReason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Succeeded => "an attempt succeeded",
+            Self::Permanent => "another try would not fix this failure; if it would, list it in `statuses` or \
+                 `grpc_codes`, or add a classifier",
+            Self::Unsafe => "the request (a POST, say) may have taken effect, so it was not repeated; if a \
+                 repeat is harmless, make its policy `idempotent`, or send an `Idempotency-Key` (a \
+                 server or gateway must also `trust_keys`); a conditional write needs \
+                 `Override::idempotent`",
+            Self::AttemptsUsed => "every allowed attempt failed; raise `max_attempts` to try more often",
+            Self::Deadline => "the next attempt could not start before the deadline; raise `deadline` or \
+                 shorten the backoff",
+            Self::TotalTimeout => "the request ran out of time; raise `total_timeout`, or set an `attempt_timeout` \
+                 that leaves room for a retry",
+            Self::HintTooLong => "the server asked for a wait that does not fit the deadline; raise `deadline`, or \
+                 send again after the report's hint",
+            Self::ServerRefused => "the server asked for no retries (with a header such as `x-should-retry: false`, or \
+                 gRPC pushback); only the server can change that",
+            Self::BudgetEmpty => "too many retries to this destination have failed, so its budget is empty; it \
+                 refills as the destination recovers, or raise the `budget`'s `tokens` or `patience`",
+            Self::BodyTooLarge => "the request body outgrew the replay memory and cannot be sent again; raise \
+                 `replay_limit` or `with_replay_memory`, or give the `Override` a `body_factory`",
+            Self::BodyFailed => "the request body could not be read, so there is nothing whole to send; fix its \
+                 source and send it anew",
+            Self::HookFailed => "the `before_retry` hook failed; make it return a valid request to go on",
+            Self::NotReady => "the inner service failed in `poll_ready` and cannot be used again; build a new one",
+            Self::InnerLayer => "a retry layer further in has already retried or refused to; change that layer's \
+                 policy",
+            Self::Unreported => "this response carries no report; it did not come through a retry layer, or its \
+                 extensions were dropped since",
+        })
+    }
+}
+
+named_enum! {
+    /// How a request ended.
+    Outcome {
+        /// An attempt succeeded.
+        Success = "success",
+        /// The failure was permanent, or the request unsafe to repeat.
+        Failed = "failed",
+        /// Another try might have worked, but a limit stood in the way.
+        Exhausted = "exhausted",
+    }
+}
+
+impl fmt::Display for Outcome {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.as_str())
+    }
+}

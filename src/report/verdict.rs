@@ -1,0 +1,21 @@
+named_enum! {
+    /// What one attempt came to: whether another try might work, and whether this one took effect.
+    Verdict {
+        /// The attempt worked.
+        Success = "success",
+        /// It failed, and another try would fail too.
+        Permanent = "permanent",
+        /// It failed and another try might work, but it may have taken effect. Only a request that is
+        /// safe to repeat is retried.
+        Transient = "transient",
+        /// It failed, another try might work, and it had no effect. Any request is retried.
+        NotApplied = "not_applied",
+    }
+}
+
+impl Verdict {
+    /// Whether another try might work.
+    pub const fn is_transient(self) -> bool {
+        matches!(self, Self::Transient | Self::NotApplied)
+    }
+}
