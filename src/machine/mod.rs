@@ -9,3 +9,7 @@ mod states;
 
 pub(crate) use message::{Classified, Facts, Hook, Sending, Step};
 pub(crate) use states::Machine;
+
+#[cfg(test)]
+#[path = "../../tests/unit/machine.rs"]
+mod tests;

@@ -277,3 +277,45 @@ async fn any_format_serves_and_closures_come_from_the_base() {
         [ms(200)]
     );
 }
+
+/// The keys in the manual's table of a policy, each with what its default column says.
+fn documented_keys() -> Vec<(&'static str, &'static str)> {
+    let manual = include_str!("../../docs/config.md").lines();
+    let table = manual.skip_while(|line| !line.starts_with("| Key | Default"));
+    let keys_in = |row: &'static str| {
+        let cells: Vec<_> = row.split('|').map(str::trim).collect();
+        let keys = cells[1].split('`').skip(1).step_by(2);
+        keys.map(move |key| (key, cells[2]))
+    };
+    let rows = table.take_while(|line| line.starts_with('|')).skip(2);
+    rows.flat_map(keys_in).collect()
+}
+
+#[test]
+fn each_default_that_the_manual_gives_as_a_value_is_the_default() {
+    let mut checked = 0;
+    for (key, default) in documented_keys() {
+        if let ["", value, ""] = default.split('`').collect::<Vec<_>>()[..] {
+            let routes = load(&format!("[default]\n{key} = {value}")).unwrap();
+            assert_policy(&routes, "/", Policy::builder());
+            checked += 1;
+        }
+    }
+    assert!(checked >= 15, "{checked}");
+}
+
+#[test]
+fn the_manual_lists_exactly_the_keys_that_are_read() {
+    let mut read = Vec::new();
+    for prefix in ["", "backoff.", "budget."] {
+        let error = load(&format!("[default]\n{prefix}unknown = 1")).unwrap_err();
+        let error = error.to_string();
+        let keys = error.split_once("one of ").unwrap().1.split(", ");
+        read.extend(keys.map(|key| format!("{prefix}{key}")));
+    }
+    let mut documented: Vec<_> = documented_keys().into_iter().map(|row| row.0).collect();
+    documented.push("backoff");
+    documented.sort();
+    read.sort();
+    assert_eq!(read, documented);
+}

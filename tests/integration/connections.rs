@@ -29,16 +29,18 @@ fn serve(
                 answer.clone(),
                 counted.clone(),
             );
-            let service = hyper::service::service_fn(move |request: Request<_>| {
-                counted[1].fetch_add(1, SeqCst);
-                let answer = answer(number, request.uri().path());
-                async {
-                    let Some((status, body)) = answer else {
-                        return std::future::pending().await;
-                    };
-                    Ok::<_, Infallible>(Response::builder().status(status).body(body).unwrap())
-                }
-            });
+            let service =
+                hyper::service::service_fn(move |request: Request<hyper::body::Incoming>| {
+                    counted[1].fetch_add(1, SeqCst);
+                    let answer = answer(number, request.uri().path());
+                    tokio::spawn(http_body_util::BodyExt::collect(request.into_body()));
+                    async {
+                        let Some((status, body)) = answer else {
+                            return std::future::pending().await;
+                        };
+                        Ok::<_, Infallible>(Response::builder().status(status).body(body).unwrap())
+                    }
+                });
             let mut server = hyper::server::conn::http2::Builder::new(TokioExecutor::new());
             let server = server.max_concurrent_streams(streams);
             tokio::spawn(server.serve_connection(TokioIo::new(socket), service));
@@ -134,4 +136,21 @@ async fn failures_retire_one_connection_a_second() {
         assert_eq!(counts[0].load(SeqCst), second + 1);
         clock.advance(secs(1));
     }
+}
+
+#[tokio::test]
+async fn an_upload_that_was_answered_early_gives_up_its_stream_after_a_second() {
+    let by_path = |path: &str| if path == "/fail" { 503 } else { 200 };
+    let (url, _) = serve(1, move |_, path| Some((by_path(path), Body::empty())));
+    let clock = MockClock::new();
+    let layer = layer(exact().base(secs(20))).with_clock(clock.clone());
+    let mut client = layer.layer(Link::Http2.client());
+    read(client.call(request("GET", &url, "")).await.unwrap()).await;
+    let (feed, body) = pipe();
+    feed.send(data("x")).unwrap();
+    tokio::spawn(client.call(request("PUT", &format!("{url}fail"), body)));
+    clock.until_sleeping().await;
+    clock.advance(secs(1));
+    let healthy = client.call(request("GET", &url, "")).await;
+    assert_eq!(healthy.unwrap().status(), 200);
 }

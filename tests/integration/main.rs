@@ -1,17 +1,18 @@
 //! Behaviour, one module a topic.
 
+mod attempts;
 mod bodies;
 mod budget;
 mod clients;
 mod clock;
 mod config;
 mod connections;
-mod engine;
 mod grpc;
 mod heads;
 mod hedging;
 mod hints;
 mod invariants;
+mod moving;
 mod nesting;
 mod plain;
 mod proof;
@@ -24,5 +25,6 @@ mod schedule;
 mod server;
 mod soak;
 mod storms;
+mod structure;
 mod telemetry;
 mod transport;

@@ -3,6 +3,7 @@
 use std::sync::{Arc, Mutex};
 
 use bytes::Bytes;
+use futures_util::FutureExt;
 use http::{Request, Response};
 use http_body_util::Full;
 use hyper_util::client::legacy::{Client, connect::capture_connection};
@@ -88,12 +89,33 @@ fn adapters() -> Vec<(&'static str, Boxed)> {
 #[tokio::test]
 async fn a_post_that_was_redirected_to_a_closed_port_runs_once() {
     let (_port, closed) = closed_port();
-    for (name, inner) in followers(Link::Http1).into_iter().chain(adapters()) {
+    for (name, inner) in [followers(Link::Http1), unseen_followers(), adapters()].concat() {
         let server = Server::start(Link::Http1, [Act::SeeOther(Link::Http1.url(closed))]);
         let report = post_through(exact(), inner, &server.url).await;
         let found = (server.applied().len(), report.stop_reason());
         assert_eq!(found, (1, StopReason::Unsafe), "{name}");
     }
+}
+
+/// Clients whose first send shows nothing in the request's extensions.
+fn unseen_followers() -> Vec<(&'static str, Boxed)> {
+    let by_connection = service_fn(|request: Request<Body>| async move {
+        let socket = tokio::net::TcpStream::connect(request.uri().authority().unwrap().as_str());
+        let socket = hyper_util::rt::TokioIo::new(socket.await?);
+        let (mut sender, connection) = hyper::client::conn::http1::handshake(socket).await?;
+        tokio::spawn(connection);
+        Ok::<_, BoxError>(sender.send_request(request).await?)
+    });
+    let by_connection = FollowRedirect::new(by_connection).preserve_extensions(false);
+    let rebuilt =
+        FollowRedirect::new(Link::Http1.client()).map_request(|mut request: Request<_>| {
+            request.extensions_mut().clear();
+            request
+        });
+    vec![
+        ("connection", boxed(by_connection)),
+        ("rebuilt", boxed(rebuilt)),
+    ]
 }
 
 #[tokio::test]
@@ -189,6 +211,12 @@ async fn a_goaway_proves_a_refusal_only_if_the_bare_client_polled_the_body() {
         let mut client = Client::builder(TokioExecutor::new());
         client.http2_only(true).build_http()
     };
+    // As a signer does, this polls the body, and sends another.
+    let signer = || {
+        of_full().map_request(|request: Request<Body>| {
+            request.map(|body| Full::new(read(body).now_or_never().unwrap()))
+        })
+    };
     // NO_ERROR, INTERNAL_ERROR and ENHANCE_YOUR_CALM.
     for code in [0, 2, 11] {
         let found = [
@@ -198,8 +226,9 @@ async fn a_goaway_proves_a_refusal_only_if_the_bare_client_polled_the_body() {
             attempts(bare(), "POST", Body::empty(), code).await,
             attempts(of_full(), "POST", Full::<Bytes>::from("x"), code).await,
             attempts(boxed(bare()), "POST", Body::from("x"), code).await,
+            attempts(signer(), "POST", Body::from("x"), code).await,
         ];
-        assert_eq!(found, [2, 2, 2, 1, 1, 1], "{code}");
+        assert_eq!(found, [2, 2, 2, 1, 1, 1, 1], "{code}");
     }
 }
 
@@ -258,4 +287,31 @@ async fn a_post_that_a_closed_connection_never_took_is_retried() {
         assert_eq!(server.bodies(), ["pay 5"], "{link:?} {report:#}");
         assert!(report.attempts() == 2 && !report.earlier_possibly_applied());
     }
+}
+
+#[tokio::test]
+async fn a_layer_around_reqwest_still_sees_the_bytes_of_an_unsafe_request() {
+    let server = Server::start(Link::Http1, [200]);
+    let client = reqwest::Client::builder().no_proxy().build().unwrap();
+    let post = client.post(&server.url).body("x").build().unwrap();
+    let signer = client.map_request(|request: reqwest::Request| {
+        assert_eq!(request.body().unwrap().as_bytes(), Some(&b"x"[..]));
+        request
+    });
+    let sent = instant(exact().sends_once(true))
+        .layer(signer)
+        .oneshot(post);
+    assert_eq!(sent.await.unwrap().status(), 200);
+}
+
+#[tokio::test]
+async fn a_post_that_we_time_out_before_it_has_a_connection_is_retried() {
+    let never = service_fn(|_: http::Uri| {
+        std::future::pending::<std::io::Result<hyper_util::rt::TokioIo<tokio::net::TcpStream>>>()
+    });
+    let hyper = Client::builder(TokioExecutor::new()).build::<_, Body>(never);
+    tokio::time::pause();
+    let mut client = layer(exact().attempt_timeout(secs(1))).layer(hyper);
+    let (_, report) = client.call(post()).with_report().await;
+    assert!(report.attempts() == 5 && !report.earlier_possibly_applied());
 }

@@ -168,6 +168,18 @@ async fn a_409_is_retried_only_if_another_attempt_with_the_same_key_may_still_be
             vec![Step::refuse(), status(409)],
             (2, Permanent),
         ),
+        (
+            exact(),
+            keyed(),
+            vec![status(429), status(409)],
+            (2, Permanent),
+        ),
+        (
+            exact(),
+            keyed(),
+            vec![status(504), status(409)],
+            (3, Succeeded),
+        ),
         (exact(), put(""), vec![lost(), status(409)], (2, Permanent)),
     ] {
         let (_, report, _) = play(policy, steps.into_iter().chain([status(200)]), request).await;

@@ -323,3 +323,13 @@ async fn a_reqwest_error_is_recognised_where_a_wrapper_hides_its_type() {
         }
     }
 }
+
+#[tokio::test]
+async fn a_url_that_mentions_a_certificate_is_no_refused_certificate() {
+    let (_port, closed) = closed_port();
+    let client = reqwest::Client::builder().no_proxy().build().unwrap();
+    let url = format!("http://{closed}/alerts/certificate-expiry");
+    let send = || async { client.get(&url).send().await.map_err(std::io::Error::other) };
+    let error = instant(exact()).run_idempotent(send).await.unwrap_err();
+    assert_eq!(error.report().attempts(), 5);
+}

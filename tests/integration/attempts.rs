@@ -561,3 +561,41 @@ async fn a_retry_that_was_shed_holds_no_place_in_line_through_its_backoff() {
     }
     assert_eq!(attempts, [3, 1, 1]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn nor_does_a_first_attempt_that_was_shed_by_a_service_that_the_caller_keeps() {
+    let limited = ServiceBuilder::new().load_shed().concurrency_limit(1);
+    let mut client = layer(exact()).layer(limited.service(script([status(200).after(ms(50))])));
+    let other = client.clone();
+    let later = async |wait| {
+        tokio::time::sleep(ms(wait)).await;
+        other.clone().oneshot(get()).await
+    };
+    let shed = async {
+        tokio::time::sleep(ms(1)).await;
+        ServiceExt::<Request<Body>>::ready(&mut client)
+            .await?
+            .call(get())
+            .await
+    };
+    let outcomes: [_; 3] = tokio::join!(later(0), shed, later(100)).into();
+    assert_eq!(outcomes.map(|o| o.unwrap().report().attempts()), [1, 2, 1]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_inner_service_can_be_reached_replaced_and_taken_back() {
+    let mut client = layer(exact()).layer(script([404]));
+    *client.get_mut() = script([503, 200, 503]);
+    assert_eq!(client.call(get()).await.unwrap().status(), 200);
+    assert_eq!(client.get_ref().seen().len(), 2);
+    assert_eq!(client.into_inner().call(get()).await.unwrap().status(), 503);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_builder_from_a_policy_keeps_its_settings_and_its_closures() {
+    let retries_404 = |status, _: &_| (status == 404).then_some(Verdict::Transient);
+    let policy = exact().base(secs(1)).classify_response(retries_404);
+    let changed = policy.build().unwrap().to_builder().max_attempts(2);
+    let (_, report, _) = play(changed, [404], get()).await;
+    assert_eq!(report.delays(), [secs(1)]);
+}

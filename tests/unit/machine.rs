@@ -1,0 +1,210 @@
+//! Tables of what the machine says. A plain loop plays the driver, and time is a number.
+
+use std::time::{Duration, Instant};
+
+use super::{Classified, Facts, Hook, Machine, Step};
+use crate::destination::{Admission, Destination, Room};
+use crate::policy::{Jitter, Policy, PolicyBuilder};
+use crate::report::{Answer, ErrorKind, StopReason, Verdict};
+
+fn ms(millis: u64) -> Duration {
+    Duration::from_millis(millis)
+}
+
+/// An attempt that gets `status` after this many milliseconds.
+fn after(millis: u64, status: u16) -> (u64, Classified) {
+    let verdict = Policy::default().classify(status);
+    let mut result = Classified::answered(verdict, Answer::Status(status));
+    result.is_response = true;
+    (millis, result)
+}
+
+fn hinted(hint: u64) -> (u64, Classified) {
+    let (hint, (millis, result)) = (ms(hint), after(10, 503));
+    (millis, Classified { hint, ..result })
+}
+
+#[derive(Clone)]
+struct Case {
+    policy: PolicyBuilder,
+    facts: Facts,
+    hedge_after: Option<Duration>,
+    /// How long each attempt takes and what it comes to. The last repeats.
+    results: Vec<(u64, Classified)>,
+    /// What the destination says each time that it is asked. Later asks are granted.
+    admissions: Vec<Admission>,
+    /// The host that the hook sends the request to.
+    moves_to: &'static str,
+}
+
+fn case(results: impl Into<Vec<(u64, Classified)>>) -> Case {
+    let policy = Policy::builder().base(ms(100)).jitter(Jitter::None);
+    Case {
+        policy: policy.max_attempts(3),
+        facts: Facts {
+            deadline: Some(ms(30_000)),
+            repeatable: true,
+            ..Facts::default()
+        },
+        hedge_after: None,
+        results: results.into(),
+        admissions: Vec::new(),
+        moves_to: "first",
+    }
+}
+
+impl Case {
+    fn with(mut self, change: impl FnOnce(&mut Self)) -> Self {
+        change(&mut self);
+        self
+    }
+
+    fn policy(self, change: impl FnOnce(PolicyBuilder) -> PolicyBuilder) -> Self {
+        self.with(|case| case.policy = change(case.policy.clone()))
+    }
+
+    /// The steps that the outside can see, each with its time in milliseconds.
+    fn play(&self) -> String {
+        let (origin, policy) = (Instant::now(), self.policy.clone().build().unwrap());
+        let (facts, draw) = (&self.facts, &|| 1.0);
+        let mut machine = Machine::new(policy, Destination::authority("first"), facts, origin);
+        let result = |n: u32| self.results[(n as usize).min(self.results.len()) - 1];
+        let mut running = vec![(origin + ms(result(1).0), 1)];
+        let (mut now, mut seen, mut admissions) = (origin, Vec::new(), self.admissions.iter());
+        machine.on_first_sent(true, self.hedge_after);
+        loop {
+            let mut see = |what: &str| seen.push(format!("{} {what}", (now - origin).as_millis()));
+            let mut waits = false;
+            match machine.poll(now) {
+                Step::Stop(reason) => {
+                    let decisive = machine.take_report(reason).decisive().map(|a| a.number);
+                    see(&format!("{} #{}", reason.as_str(), decisive.unwrap()));
+                    return seen.join(", ");
+                }
+                Step::Sleep => waits = true,
+                Step::Yield => see("yield"),
+                Step::CallOff => {}
+                Step::TimeOut(number) => {
+                    see(&format!("cut #{number}"));
+                    running.retain(|(_, other)| *other != number);
+                    let mut result = Classified::failed(ErrorKind::Timeout);
+                    result.cut_off = Some(false);
+                    machine.on_result(now, number, result, facts);
+                }
+                Step::Decide => _ = machine.decide(now, facts, Room::Any, draw),
+                Step::Edit(_) => {
+                    see("hook");
+                    machine.on_edited(now, Some(Destination::authority(self.moves_to)), draw);
+                }
+                Step::Admit(_) => {
+                    let admission = admissions.next().copied().unwrap_or(Admission::Granted);
+                    waits = matches!(admission, Admission::Queued(_));
+                    machine.on_admission(now, admission, draw);
+                }
+                Step::Claim(..) | Step::Send => {
+                    let attempt = machine.sending(now).unwrap().attempt;
+                    see(attempt.role.as_str());
+                    running.push((now + ms(result(attempt.number).0), attempt.number));
+                    machine.on_sent(now, self.hedge_after);
+                }
+            }
+            if waits {
+                running.sort();
+                let wakeup = machine.wakeup().map(|(due, _)| due);
+                let ending = running.first().map(|(end, _)| *end);
+                now = wakeup.into_iter().chain(ending).min().expect("a hang");
+                if ending == Some(now) {
+                    let number = running.remove(0).1;
+                    machine.on_result(now, number, result(number).1, facts);
+                }
+            }
+        }
+    }
+}
+
+fn check<const N: usize>(table: [(Case, &str); N]) {
+    for (row, (case, expected)) in table.into_iter().enumerate() {
+        assert_eq!(case.play(), expected, "row {row}");
+    }
+}
+
+#[test]
+fn retries_and_the_reasons_to_stop() {
+    let failing = || case([after(10, 503)]);
+    let flagged = |flag: fn(&mut Classified)| failing().with(|case| flag(&mut case.results[0].1));
+    let unsent = Classified::error(Verdict::NotApplied, ErrorKind::Connect);
+    let as_post = |case: Case| case.with(|case| case.facts.repeatable = false);
+    let lost = Some(StopReason::BodyTooLarge);
+    #[rustfmt::skip]
+    check([
+        (case([after(10, 200)]), "10 succeeded #1"),
+        (case([after(10, 404)]), "10 permanent #1"),
+        (case([after(10, 503), after(10, 200)]), "110 retry, 120 succeeded #2"),
+        (failing(), "110 retry, 320 retry, 330 attempts_used #3"),
+        (failing().policy(|p| p.base(ms(0)).max_attempts(2)), "10 yield, 10 retry, 20 attempts_used #2"),
+        (as_post(failing()), "10 unsafe #1"),
+        (as_post(case([(10, unsent), after(10, 503)])), "110 retry, 120 unsafe #2"),
+        (flagged(|result| result.refused = true), "10 server_refused #1"),
+        (flagged(|result| result.inner_decided = true), "10 inner_layer #1"),
+        (failing().with(|case| case.facts.lost_body = lost), "10 body_too_large #1"),
+    ]);
+}
+
+#[test]
+fn time_limits_and_hints() {
+    let hangs = || case([after(9_000, 200)]);
+    let deadline = |case: Case, at| case.with(|case| case.facts.deadline = Some(ms(at)));
+    #[rustfmt::skip]
+    check([
+        (deadline(case([after(10, 503)]), 320), "110 retry, 120 deadline #2"),
+        (deadline(hangs(), 100), "9000 succeeded #1"),
+        (hangs().policy(|p| p.total_timeout(ms(500))), "500 cut #1, 500 total_timeout #1"),
+        (
+            hangs().policy(|p| p.attempt_timeout(ms(300)).total_timeout(ms(500))),
+            "300 cut #1, 400 retry, 500 cut #2, 500 total_timeout #2",
+        ),
+        (case([hinted(2_000), after(10, 200)]), "2010 retry, 2020 succeeded #2"),
+        (case([hinted(20), after(10, 200)]), "110 retry, 120 succeeded #2"),
+        (case([hinted(30_000)]), "10 hint_too_long #1"),
+    ]);
+}
+
+#[test]
+fn hedges() {
+    let hedged = |results: &[_]| case(results).with(|case| case.hedge_after = Some(ms(50)));
+    let refused = |case: Case| case.with(|case| case.admissions = vec![Admission::Refused]);
+    #[rustfmt::skip]
+    check([
+        (hedged(&[after(40, 200)]), "40 succeeded #1"),
+        (hedged(&[after(500, 200), after(10, 200)]), "50 hedge, 60 succeeded #2"),
+        (hedged(&[after(500, 200)]), "50 hedge, 100 hedge, 500 succeeded #1"),
+        // A firm answer ends the hedging, and waits for a success that may be on its way.
+        (hedged(&[after(500, 200), after(10, 404)]), "50 hedge, 500 succeeded #1"),
+        (hedged(&[after(500, 503), after(10, 404)]), "50 hedge, 500 permanent #2"),
+        (hedged(&[after(80, 503), after(10, 503), after(10, 200)]), "50 hedge, 280 retry, 290 succeeded #3"),
+        (refused(hedged(&[after(500, 200)])), "500 succeeded #1"),
+    ]);
+}
+
+#[test]
+fn the_destination_and_the_hook() {
+    let told = |admission| {
+        let case = case([after(10, 503), after(10, 200)]);
+        case.with(|case| case.admissions = vec![admission])
+    };
+    let queued = |millis| told(Admission::Queued(Some(ms(millis))));
+    let hooked = |case: Case, hook, to| case.with(|c| (c.facts.hook, c.moves_to) = (hook, to));
+    let asks_for = |hint| case([hinted(hint), after(10, 200)]);
+    #[rustfmt::skip]
+    check([
+        (told(Admission::Refused), "110 budget_empty #1"),
+        (queued(1_000), "1110 retry, 1120 succeeded #2"),
+        (told(Admission::Queued(None)), "30000 budget_empty #1"),
+        (hooked(queued(1_000), Hook::Edits, "first"), "1110 hook, 1110 retry, 1120 succeeded #2"),
+        (hooked(queued(1_000), Hook::MayMove, "first"), "110 hook, 1110 retry, 1120 succeeded #2"),
+        (hooked(queued(6_000), Hook::MayMove, "first"), "110 hook, 6110 hook, 6110 retry, 6120 succeeded #2"),
+        (hooked(asks_for(2_000), Hook::MayMove, "first"), "110 hook, 2010 retry, 2020 succeeded #2"),
+        (hooked(asks_for(60_000), Hook::MayMove, "first"), "110 hook, 110 hint_too_long #1"),
+        (hooked(asks_for(60_000), Hook::MayMove, "second"), "110 hook, 110 retry, 120 succeeded #2"),
+    ]);
+}
