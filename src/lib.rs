@@ -63,6 +63,7 @@ mod layer;
 mod machine;
 mod plain;
 mod policy;
+mod rare;
 mod report;
 mod routes;
 mod sync;
@@ -93,7 +94,7 @@ pub use crate::time::{Clock, InvalidDue, MockClock, Sleep, SleepKind, TokioClock
 pub mod future {
     pub use crate::http::HttpExchange;
     pub use crate::layer::Work;
-    pub use crate::plain::PlainExchange;
+    pub use crate::plain::{ByError, PlainExchange};
 }
 
 /// Compiles and runs the snippets in the README and the manual.

@@ -9,9 +9,10 @@ use http::request::Parts;
 
 use crate::destination::Destination;
 use crate::driver::{Edited, Exchange, Received, Route, Unread};
-use crate::http::{Evidence, HttpRoute, classify_error, reclassify_error};
+use crate::http::{Evidence, Libraries, classify_error, reclassify_error};
 use crate::machine::{Classified, Facts, Hook, Sending};
 use crate::policy::HookFuture;
+use crate::rare::Rare;
 use crate::report::{Answer, Attempt, BoxError, Error, ErrorKind, Report, Verdict};
 
 /// Marks a [`RetryLayer`](crate::RetryLayer) around any service, with classifier `C` and hook `H`.
@@ -51,28 +52,51 @@ where
     }
 }
 
-/// Who judges the results, and who says that a repeat is harmless.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Mode {
-    /// The classifier does both, by calling a result transient, unless the policy says otherwise.
-    Classifier,
-    /// Errors are judged as an HTTP client's are, and only the policy can declare a repeat harmless.
-    Closure,
-    /// The same, but the caller has declared it.
-    IdempotentClosure,
+/// The classifier of [`RetryLayer::run`](crate::RetryLayer::run) on a client layer: `Ok` is a success,
+/// and an error is judged as an HTTP client's is.
+pub struct ByError {
+    pub(crate) libraries: &'static Libraries,
+    /// Whether the caller has declared a repeat harmless.
+    pub(crate) idempotent: bool,
+}
+
+partial_debug!(ByError);
+
+/// The user's classifier, or [`ByError`].
+pub(crate) trait Classifier<Res, E> {
+    fn verdict(&self, result: &Result<Res, E>) -> Verdict;
+
+    fn by_error(&self) -> Option<&ByError> {
+        None
+    }
+}
+
+impl<Res, E, C: Fn(&Result<Res, E>) -> Verdict> Classifier<Res, E> for C {
+    fn verdict(&self, result: &Result<Res, E>) -> Verdict {
+        self(result)
+    }
+}
+
+impl<Res, E> Classifier<Res, E> for ByError {
+    fn verdict(&self, result: &Result<Res, E>) -> Verdict {
+        (result.as_ref()).map_or(Verdict::Transient, |_| Verdict::Success)
+    }
+
+    fn by_error(&self) -> Option<&ByError> {
+        Some(self)
+    }
 }
 
 /// The part of a [`ResponseFuture`](crate::ResponseFuture) that keeps a plain request, with the
 /// layer's classifier `C` and hook `H`.
 pub struct PlainExchange<Req, C, H = ()> {
-    route: Arc<HttpRoute>,
+    route: Arc<Route>,
     request: Option<Req>,
     plain: Plain<C, H>,
-    mode: Mode,
     /// Whether the last attempt to fail was cut off, so that the classifier never saw it.
     cut_off: bool,
     /// The policy's hook runs first, and then the layer's.
-    hooks: Option<Box<Hooks<Req>>>,
+    hooks: Rare<Hooks<Req>>,
 }
 
 type Hooks<Req> = (Option<HookFuture<Parts>>, Option<HookFuture<Req>>);
@@ -81,19 +105,13 @@ partial_debug!(PlainExchange<Req, C, H>);
 
 impl<Req: Clone, C, H> PlainExchange<Req, C, H> {
     #[inline]
-    pub(crate) fn new(
-        route: Arc<HttpRoute>,
-        request: &Req,
-        plain: Plain<C, H>,
-        mode: Mode,
-    ) -> Self {
+    pub(crate) fn new(route: Arc<Route>, request: &Req, plain: Plain<C, H>) -> Self {
         Self {
             request: route.settings().resends().then(|| request.clone()),
             route,
             plain,
-            mode,
             cut_off: false,
-            hooks: None,
+            hooks: Rare(None),
         }
     }
 }
@@ -101,7 +119,7 @@ impl<Req: Clone, C, H> PlainExchange<Req, C, H> {
 impl<Req, C, H, Res, E> Exchange<Res, E> for PlainExchange<Req, C, H>
 where
     Req: Clone,
-    C: Fn(&Result<Res, E>) -> Verdict,
+    C: Classifier<Res, E>,
     H: PlainHook<Req>,
 {
     type Request = Req;
@@ -110,14 +128,14 @@ where
 
     #[inline]
     fn route(&self) -> &Arc<Route> {
-        &self.route.core
+        &self.route
     }
 
     fn facts(&self) -> Facts {
-        let (settings, classifies) = (self.route.settings(), self.mode == Mode::Classifier);
-        let declared = (self.mode == Mode::IdempotentClosure)
-            .then_some(true)
-            .or(settings.idempotent);
+        let (settings, by_error) = (self.route.settings(), self.plain.classifier.by_error());
+        let declared = by_error.and_then(|by_error| by_error.idempotent.then_some(true));
+        // By calling a result transient, the user's classifier says that a repeat is harmless.
+        let (declared, classifies) = (declared.or(settings.idempotent), by_error.is_none());
         Facts {
             deadline: settings.deadline,
             hook: if classifies { Hook::Edits } else { Hook::None },
@@ -133,7 +151,7 @@ where
             Ok(_) => (Answer::Value, Unread::Nothing),
             Err(_) => (Answer::Error(ErrorKind::Other), Unread::Head),
         };
-        let verdict = (self.plain.classifier)(result);
+        let verdict = self.plain.classifier.verdict(result);
         (Classified::answered(verdict, answer), unread)
     }
 
@@ -149,9 +167,10 @@ where
     fn poll_examine(&self, _: u32, received: &mut Received<Res>, _: &mut Context<'_>) -> Poll<()> {
         let settings = self.route.settings();
         if let (Err(error), Unread::Head) = (&received.result, received.unread) {
-            received.classified = match self.mode {
-                Mode::Classifier => reclassify_error(&**error, settings, received.classified),
-                _ => classify_error(&**error, &self.route, Evidence::of_closure(settings)),
+            let seen = Evidence::of_closure(settings);
+            received.classified = match self.plain.classifier.by_error() {
+                Some(by_error) => classify_error(&**error, settings, by_error.libraries, seen),
+                None => reclassify_error(&**error, settings, received.classified),
             };
         }
         received.unread = Unread::Nothing;
@@ -167,7 +186,7 @@ where
     fn poll_edit(&mut self, previous: Attempt, cx: &mut Context<'_>) -> Poll<Edited> {
         const LOST: &str = "the policy's `before_retry` edited an HTTP head, which a plain request \
                             does not have; edit the request in `RetryLayer::before_retry`";
-        let (of_policy, of_layer) = &mut **self.hooks.get_or_insert_with(|| {
+        let (of_policy, of_layer) = &mut **self.hooks.0.get_or_insert_with(|| {
             let hook = &self.route.settings().before_retry;
             let (blank, ()) = Request::new(()).into_parts();
             let of_layer = (self.request.as_ref()).and_then(|r| self.plain.hook.start(r, previous));
@@ -184,7 +203,7 @@ where
         if let Some(hook) = of_layer {
             self.request = Some(ready!(hook.as_mut().poll(cx))?);
         }
-        self.hooks = None;
+        self.hooks.0 = None;
         Poll::Ready(Ok(None))
     }
 
@@ -193,7 +212,7 @@ where
     }
 
     fn call_off(&mut self) {
-        self.hooks = None;
+        self.hooks.0 = None;
     }
 
     fn finish(&mut self, result: Result<Res, Error>, _: &Report) -> Result<Res, Error> {

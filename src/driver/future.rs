@@ -1,5 +1,5 @@
 use std::pin::Pin;
-use std::task::{Context, Poll, Waker, ready};
+use std::task::{Context, Poll, ready};
 use std::time::Instant;
 
 use pin_project_lite::pin_project;
@@ -9,7 +9,8 @@ use super::exchange::{Exchange, Received, Unread};
 use super::nesting::Inside;
 use super::retries::{Retries, Stage};
 use super::steps::Loop;
-use crate::destination::{Admission, Ask, Destination, Permit};
+use crate::destination::Destination;
+use crate::rare::Rare;
 use crate::report::{BoxError, Error, Report, Verdict};
 use crate::time::{Sleep, SleepKind, after, earlier};
 
@@ -30,11 +31,10 @@ pin_project! {
 }
 
 enum State<F, T> {
-    /// The first attempt is running. Without one, the request has finished.
+    /// The first attempt is running. Without one, a cooldown holds it back; or, with no service
+    /// either, the request has finished.
     First(Watch),
-    /// The destination was cooling down, so the first attempt has not been sent.
-    Held,
-    Retries(Box<Retries<F, T>>),
+    Retries(Rare<Retries<F, T>>),
 }
 
 /// What is noted of the first attempt while it runs.
@@ -47,6 +47,18 @@ struct Watch {
 }
 
 impl<S, F, X, T> ResponseFuture<S, F, X, T> {
+    /// It has the `first` attempt unless a cooldown holds that back, and a `service` if others may follow.
+    #[inline(always)]
+    pub(crate) fn new(exchange: X, to: Destination, first: Option<F>, service: Option<S>) -> Self {
+        Self {
+            first,
+            service,
+            exchange,
+            destination: to,
+            state: State::First(Watch::default()),
+        }
+    }
+
     /// Resolves to the result and its [`Report`], for any protocol and any outcome.
     pub fn with_report(self) -> WithReport<S, F, X, T> {
         WithReport { future: self }
@@ -61,32 +73,6 @@ where
     X: Exchange<Res, E, Held = T>,
     E: Into<BoxError>,
 {
-    /// `start` is told whether the first attempt may go out now, and whether others may follow. It
-    /// gives that attempt, and the service for the others.
-    #[inline(always)]
-    pub(crate) fn new(
-        exchange: X,
-        destination: Destination,
-        start: impl FnOnce(bool, bool) -> (Option<F>, Option<S>),
-    ) -> Self {
-        let (route, permit) = (exchange.route(), &mut Permit::default());
-        let ask = |permit| {
-            route
-                .ledger
-                .admit(destination, Ask::First, permit, Waker::noop(), route.now())
-        };
-        let admitted = !route.settings().cooldown || ask(permit) == Admission::Granted;
-        let (first, service) = start(admitted, route.settings().resends());
-        let state = admitted.then(Watch::default).map(State::First);
-        Self {
-            first,
-            service,
-            exchange,
-            destination,
-            state: state.unwrap_or(State::Held),
-        }
-    }
-
     /// Polls the request. `report` receives the report, if the caller wants it.
     #[inline(always)]
     pub(crate) fn drive(
@@ -98,7 +84,7 @@ where
         let mut this = self.as_mut().project();
         let (State::First(watch), Some(first)) = (this.state, this.first.as_mut().as_pin_mut())
         else {
-            return self.drive_retries(None, reset, report, cx);
+            return rebuilt(self.drive_retries(None, reset, report, cx));
         };
         let (exchange, route) = (&mut *this.exchange, X::route);
         if (X::ALWAYS_TIMED || route(exchange).is_timed) && watch.began.is_none() {
@@ -109,19 +95,21 @@ where
             if !route(exchange).interrupts || Self::poll_timer(watch, exchange, cx).is_pending() {
                 return Poll::Pending;
             }
-            return self.drive_retries(Some(Stage::First), reset, report, cx);
+            return rebuilt(self.drive_retries(Some(Stage::First), reset, report, cx));
         };
         this.first.set(None);
         watch.timer = None;
-        match (exchange.classify(&result), result) {
-            ((look, Unread::Nothing), Ok(response)) if look.verdict == Verdict::Success => {
+        let (look, unread) = exchange.classify(&result);
+        match result {
+            Ok(response) if look.verdict == Verdict::Success && unread == Unread::Nothing => {
                 let to = *this.destination;
                 route(exchange).succeed_at_once(to, look.answer, watch.began, report);
+                *this.service = None;
                 Poll::Ready(Ok(exchange.pass(response)))
             }
-            (look, result) => {
-                let stage = Stage::Received(Received::new(look, result, X::hold));
-                self.drive_retries(Some(stage), reset, report, cx)
+            result => {
+                let stage = Stage::Received(Received::new((look, unread), result, X::hold));
+                rebuilt(self.drive_retries(Some(stage), reset, report, cx))
             }
         }
     }
@@ -163,6 +151,7 @@ where
         if let (Some(Stage::Received(received)), State::First(watch)) = (success, &*this.state) {
             let (answer, route) = (received.classified.answer, exchange.route());
             route.succeed_at_once(to, answer, watch.began, report);
+            *this.service = None;
             let report = Report::first_try(answer, None);
             let result = (received.result).map_err(|error| Error::new(report.clone(), Some(error)));
             return Poll::Ready(exchange.finish(result, &report));
@@ -170,17 +159,19 @@ where
         let now = exchange.route().now();
         let start = |began| Retries::new(exchange.route(), to, &exchange.facts(), began);
         match (&*this.state, first) {
-            (State::Held, _) => *this.state = State::Retries(start(now)),
+            (State::First(_), None) if this.service.is_some() => {
+                *this.state = State::Retries(Rare(Some(start(now))))
+            }
             (State::First(watch), Some(stage)) => {
                 let mut retries = start(watch.began.unwrap_or(now));
                 let hedge_after = retries.route.hedge_after(|| exchange.facts().hedgeable);
                 retries.begin(stage, watch.inside, None);
                 (retries.machine).on_first_sent(watch.began.is_some(), hedge_after);
-                *this.state = State::Retries(retries);
+                *this.state = State::Retries(Rare(Some(retries)));
             }
             _ => {}
         }
-        let State::Retries(own) = this.state else {
+        let State::Retries(Rare(Some(own))) = this.state else {
             panic!("`ResponseFuture` polled after it finished");
         };
         let mut parts = Loop {
@@ -197,6 +188,14 @@ where
         report.map(|report| report.insert(finished));
         Poll::Ready(result)
     }
+}
+
+/// `polled`, taken apart and put together again. Otherwise the cold path writes it straight to the
+/// caller's memory, which forces a success's through memory too.
+#[inline(always)]
+#[allow(clippy::needless_question_mark)]
+fn rebuilt<T, E>(polled: Poll<Result<T, E>>) -> Poll<Result<T, E>> {
+    polled.map(|result| Ok(result?))
 }
 
 pin_project! {

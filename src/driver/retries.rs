@@ -93,10 +93,9 @@ impl<F, T> Retries<F, T> {
     }
 
     pub(super) fn tell_queued(&mut self, queued: bool, target: Target<'_>) {
-        match (std::mem::replace(&mut self.told_queued, queued), queued) {
-            (false, true) => self.route.emit(target, EventKind::Queued),
-            (true, false) => self.route.emit(target, EventKind::Dequeued),
-            _ => {}
+        if std::mem::replace(&mut self.told_queued, queued) != queued {
+            let kind = [EventKind::Dequeued, EventKind::Queued][usize::from(queued)];
+            self.route.emit(target, kind);
         }
     }
 

@@ -1,8 +1,9 @@
 use std::sync::Arc;
+use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use super::latency::Latency;
-use crate::destination::{Destination, Ending, Ledger, Permit, Table};
+use crate::destination::{Admission, Ask, Destination, Ending, Ledger, Permit, Table};
 use crate::policy::{Hedge, Policy, Settings};
 use crate::report::{Answer, Event, EventKind, Interest, Observer, Report, Scoped, Target};
 use crate::sync::{Mutex, lock};
@@ -40,7 +41,7 @@ pub(crate) struct Route {
     /// The latencies at the percentiles that requests have asked for in policies of their own.
     override_latencies: Mutex<Vec<(f64, Arc<Latency>)>>,
     /// The most that anything here wants to know of a first-try success.
-    interest: Interest,
+    interest: Option<Interest>,
     /// Whether a timeout or a hedge may interrupt a first attempt.
     pub(super) interrupts: bool,
     /// Whether anything depends on when the first attempt began.
@@ -59,10 +60,10 @@ impl Route {
         let interrupts = timeout.is_some() || settings.hedge.is_some();
         let latency = percentile(&policy).map(|percentile| Arc::new(Latency::new(percentile)));
         let interests = observers.iter().map(|observer| observer.interest());
-        let interests = interests.chain(latency.as_ref().map(|_| Interest::Timed));
+        let interests = interests.chain(latency.as_ref().map(|_| Interest::TIMED));
         Self {
             ledger: Ledger::new(&shared.destinations, settings.budget, settings.cooldown),
-            interest: interests.fold(Interest::None, Interest::and),
+            interest: interests.reduce(Interest::and),
             is_timed: interrupts || settings.cooldown || settings.deadline.is_some(),
             override_latencies: Mutex::default(),
             interrupts,
@@ -104,6 +105,14 @@ impl Route {
         self.shared.clock.now()
     }
 
+    /// Whether a first attempt may go out now, without waiting for a cooldown.
+    #[inline]
+    pub(crate) fn admits_first(&self, to: Destination) -> bool {
+        let ask =
+            |permit: &mut _| (self.ledger).admit(to, Ask::First, permit, Waker::noop(), self.now());
+        !self.settings().cooldown || ask(&mut Permit::default()) == Admission::Granted
+    }
+
     /// How long after an attempt its hedge starts, if the route hedges and the request `may` be.
     pub(super) fn hedge_after(&self, may: impl FnOnce() -> bool) -> Option<Duration> {
         let delay = match self.policy.settings().hedge? {
@@ -136,7 +145,7 @@ impl Route {
             };
             (self.ledger).record(destination, Permit::default(), ending, self.now());
         }
-        if report.is_some() || self.interest.is_on() {
+        if report.is_some() || self.interest.is_some_and(|interest| (interest.is_on)()) {
             self.report_first_try(answer, began, report);
         }
     }
@@ -147,7 +156,7 @@ impl Route {
         began: Option<Instant>,
         out: Option<&mut Option<Report>>,
     ) {
-        let began = began.filter(|_| out.is_some() || !matches!(self.interest, Interest::Counted));
+        let began = began.filter(|_| out.is_some() || self.interest.is_some_and(|i| i.is_timed));
         let duration = began.map(|at| self.now().saturating_duration_since(at));
         duration.inspect(|latency| self.record_latency(*latency));
         let report = Report::first_try(answer, duration);
@@ -160,24 +169,16 @@ impl Route {
         }
     }
 
-    pub(super) fn emit(&self, target: Target<'_>, kind: EventKind<'_>) {
-        let event = self.event(target, kind);
-        self.observers.iter().for_each(|o| o.observe(&event));
-    }
-
-    /// Announces an attempt, and returns the scope that an observer wants it to run in.
-    pub(super) fn emit_scoped(&self, target: Target<'_>, kind: EventKind<'_>) -> Option<Scoped> {
-        self.emit(target, kind);
-        (self.observers.iter()).find_map(|o| o.scope(&self.event(target, kind)))
-    }
-
-    fn event<'a>(&'a self, target: Target<'a>, kind: EventKind<'a>) -> Event<'a> {
+    /// Tells the observers. Returns the scope that one of them wants an attempt to run in.
+    pub(super) fn emit(&self, target: Target<'_>, kind: EventKind<'_>) -> Option<Scoped> {
         let route = &self.name;
-        Event {
+        let event = Event {
             route,
             kind,
             target,
-        }
+        };
+        let scopes = self.observers.iter().map(|o| o.observe(&event));
+        scopes.fold(None, Option::or)
     }
 }
 

@@ -217,7 +217,7 @@ where
         let request = (self.exchange.build(&sending)).ok_or((StopReason::HookFailed, None))?;
         let (attempt, target) = (&sending.attempt, self.exchange.target());
         let resent = (sending.cause).map(|cause| EventKind::Resent { attempt, cause });
-        let scope = resent.and_then(|resent| own.route.emit_scoped(target, resent));
+        let scope = resent.and_then(|resent| own.route.emit(target, resent));
         let future = within(scope.as_deref(), || service.call(request));
         let future = Box::pin(future.ok_or((StopReason::NotReady, None))?);
         own.begin(Stage::Sent(future), Inside::default(), scope);

@@ -4,8 +4,7 @@ use std::error::Error as StdError;
 use std::io;
 
 use super::classify_response::{by_grpc_code, by_status};
-use super::libraries::Finding;
-use super::route::HttpRoute;
+use super::libraries::{Finding, Libraries};
 use super::{error_text, grpc};
 use crate::machine::Classified;
 use crate::policy::Settings;
@@ -54,10 +53,12 @@ impl Evidence {
 
 pub(crate) fn classify_error(
     error: &(dyn StdError + 'static),
-    route: &HttpRoute,
+    settings: &Settings,
+    libraries: &Libraries,
     evidence: Evidence,
 ) -> Classified {
-    reclassify_error(error, route.settings(), recognise(error, route, evidence))
+    let recognised = recognise(error, settings, libraries, evidence);
+    reclassify_error(error, settings, recognised)
 }
 
 /// `result`, unless the user's classifier has a verdict on `error`.
@@ -76,7 +77,8 @@ pub(crate) fn reclassify_error(
 
 fn recognise(
     error: &(dyn StdError + 'static),
-    route: &HttpRoute,
+    settings: &Settings,
+    libraries: &Libraries,
     mut evidence: Evidence,
 ) -> Classified {
     let (mut connecting, mut connected, mut unstarted) = (false, false, false);
@@ -90,7 +92,7 @@ fn recognise(
         if let Some(inner) = cause.downcast_ref::<Error>() {
             return of_inner_layer(inner, evidence.speaks_for_attempt(wrapped));
         }
-        let mut recognisers = route.layer.libraries.recognisers.iter();
+        let mut recognisers = libraries.recognisers.iter();
         let finding = (recognisers.find_map(|recognise| recognise(cause, connecting)))
             .or_else(|| tower_error(cause))
             .or_else(|| error_text::recognise(cause, connecting));
@@ -116,8 +118,8 @@ fn recognise(
             Finding::Connected if connecting => {}
             Finding::Connected => (connected, found) = (true, (ErrorKind::Reset, true)),
             Finding::PermanentUnlessCaused(kind) => (wrapped, found) = (true, (kind, false)),
-            Finding::Status(status) => return by_status(route.settings(), status),
-            Finding::Grpc(code) => return by_grpc_code(route.settings(), code),
+            Finding::Status(status) => return by_status(settings, status),
+            Finding::Grpc(code) => return by_grpc_code(settings, code),
             // hyper also gives a GOAWAY to a request that it has just queued and will still send,
             // but then it drops the body without polling it.
             Finding::GoAway if evidence.body_polled => found = (ErrorKind::Refused, true),
@@ -142,7 +144,7 @@ fn recognise(
         (true, true) => Classified::error(Verdict::NotApplied, kind),
         // gRPC gives a broken stream a status code, and the route says which codes to retry.
         (true, false) if evidence.grpc && kind == ErrorKind::Reset => {
-            Classified::error(by_grpc_code(route.settings(), grpc_code).verdict, kind)
+            Classified::error(by_grpc_code(settings, grpc_code).verdict, kind)
         }
         (true, false) => Classified::error(Verdict::Transient, kind),
     }

@@ -121,7 +121,8 @@ impl<B, P, Res: Wire<B>, E> Exchange<Res, E> for HttpExchange<B, P> {
             let reads_body = !request.grpc && !request.tunnels();
             ready!(poll_further(route.settings(), reads_body, received, cx));
             if let Err(error) = &received.result {
-                received.classified = classify_error(&**error, route, request.evidence(number));
+                let (libraries, seen) = (route.layer.libraries, request.evidence(number));
+                received.classified = classify_error(&**error, route.settings(), libraries, seen);
             }
             received.unread = Unread::Nothing;
         }
@@ -141,7 +142,7 @@ impl<B, P, Res: Wire<B>, E> Exchange<Res, E> for HttpExchange<B, P> {
         // The client's future has been dropped, so it will not send the request now.
         let unconnected =
             request.inner == Inner::Hyper && trace.is_some_and(Trace::awaits_connection);
-        if result.cut_off.is_some() && unconnected && request.sends_once() {
+        if result.cut_off.is_some() && unconnected && request.route.sends_once(request.inner) {
             result.verdict = Verdict::NotApplied;
         }
         (request.body.recording()).inspect(|recording| recording.demote(number));
@@ -218,9 +219,10 @@ impl<B, P, Res: Wire<B>, E> Exchange<Res, E> for HttpExchange<B, P> {
                 }
             }
             Err(error) => {
-                error.set_response_form(request.grpc, marks(error.report()));
-                if request.grpc && error.is_timeout() && error.source_mut().is_none() {
-                    *error.source_mut() = (layer.libraries.grpc_timeout)();
+                error.0.grpc = request.grpc;
+                error.0.marked |= marks(error.report());
+                if request.grpc && error.is_timeout() && error.0.source.is_none() {
+                    error.0.source = (layer.libraries.grpc_timeout)();
                 }
             }
         }

@@ -37,14 +37,11 @@ pub use reported::Reported;
 pub use request_body::RequestBody;
 pub use response_body::ResponseBody;
 pub(crate) use route::{HttpRoute, HttpSettings};
-#[allow(
-    unused_imports,
-    reason = "which of them are used depends on the features"
-)]
+#[allow(unused_imports, reason = "the features decide which are used")]
 pub(crate) use {
     error_text::recognise as recognise_text,
     libraries::Finding,
-    request_body::{Rebuild, Repeat},
+    request_body::{Rebuild, Repeat, boxed_body},
     trace::{Connection, Guard},
     wire::Wire,
 };

@@ -22,13 +22,13 @@ impl Error {
     /// an empty 502 otherwise. A gRPC call gets `DEADLINE_EXCEEDED` or `UNAVAILABLE` instead. It
     /// carries the report, and the layer's exhaustion marker.
     pub fn into_response<B: Default>(self) -> Response<B> {
-        let (mut response, (is_grpc, marked)) = (Response::new(B::default()), self.response_form());
+        let (mut response, is_grpc) = (Response::new(B::default()), self.0.grpc);
         match (is_grpc, self.is_timeout()) {
             (true, timed_out) => *response.headers_mut() = grpc::failure_headers(timed_out),
             (false, true) => *response.status_mut() = StatusCode::GATEWAY_TIMEOUT,
             (false, false) => *response.status_mut() = StatusCode::BAD_GATEWAY,
         }
-        if marked {
+        if self.0.marked {
             mark_exhausted(response.headers_mut(), is_grpc);
         }
         response.extensions_mut().insert(self.report().clone());

@@ -3,7 +3,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use http_body_util::combinators::{BoxBody, UnsyncBoxBody};
-use http_body_util::{BodyExt, Empty, Full};
+use http_body_util::{Empty, Full};
 
 use super::body::{Body, Kind};
 use super::memory::Charge;
@@ -63,22 +63,26 @@ macro_rules! in_memory {
 
 in_memory!([D: Clone] Full<D>, [D] Empty<D>, [] String);
 
-macro_rules! boxed {
-    ($($body:ident),*) => {$(
-        impl Repeat for $body<Bytes, BoxError> {
-            fn share(&mut self, _: Guard<'_>) -> Option<Self> {
-                let empty = || Self::new(Empty::new().map_err(Into::into));
-                http_body::Body::is_end_stream(self).then(empty)
+/// Implements [`Repeat`] for a boxed body, which hides whether it is in memory unless it is empty.
+macro_rules! boxed_body {
+    ($body:ty) => {
+        impl $crate::http::Repeat for $body {
+            #[inline]
+            fn share(&mut self, _: $crate::http::Guard<'_>) -> Option<Self> {
+                http_body::Body::is_end_stream(self).then(Self::default)
             }
 
-            fn take_stream(&mut self) -> Option<(Body, Rebuild<Self>)> {
-                Some((Body::wrap(take(self)), Self::new))
+            fn take_stream(&mut self) -> Option<($crate::http::Body, $crate::http::Rebuild<Self>)> {
+                Some(($crate::http::Body::wrap(std::mem::take(self)), Self::new))
             }
         }
-    )*};
+    };
 }
 
-boxed!(BoxBody, UnsyncBoxBody);
+pub(crate) use boxed_body;
+
+boxed_body!(BoxBody<Bytes, BoxError>);
+boxed_body!(UnsyncBoxBody<Bytes, BoxError>);
 
 impl Repeat for Body {
     #[inline]
@@ -188,12 +192,12 @@ impl<B> KeptBody<B> {
         }
     }
 
-    /// Lets go of what is kept. Only the upload of `winner` goes on.
+    /// Lets go of a recording. Only the upload of `winner` goes on.
     #[inline]
     pub(crate) fn release(&mut self, winner: Option<u32>) {
-        if let (Self::Recorded(recorded), Some(winner)) = (&mut *self, winner) {
-            recorded.recording.commit(winner);
+        if let Self::Recorded(recorded) = self {
+            winner.inspect(|winner| recorded.recording.commit(*winner));
+            *self = Self::Nothing;
         }
-        *self = Self::Nothing;
     }
 }

@@ -1,8 +1,14 @@
+//! What a route's settings and its layer's mean for an HTTP request.
+
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::libraries::Libraries;
-use super::memory::Memory;
+use http::{Extensions, HeaderMap, Method};
+
+use super::libraries::{Inner, Libraries};
+use super::memory::{Charge, Memory};
+use super::safety;
+use super::trace::Trace;
 use crate::destination::Destination;
 use crate::driver::Route;
 use crate::policy::Settings;
@@ -31,6 +37,73 @@ impl HttpRoute {
     #[inline]
     pub(crate) fn settings(&self) -> &Settings {
         self.core.settings()
+    }
+
+    /// Whether a request that does not say so itself may be sent again after it took effect.
+    #[inline]
+    pub(super) fn is_repeatable(
+        &self,
+        method: &Method,
+        headers: &HeaderMap,
+        grpc: bool,
+        own_key: bool,
+    ) -> bool {
+        let settings = self.settings();
+        let listed_codes = (grpc && settings.grpc_codes != 0).then_some(true);
+        let trusts_key = || own_key || settings.trust_keys.unwrap_or(self.layer.trust_keys);
+        safety::is_repeatable(
+            method,
+            headers,
+            settings.idempotent.or(listed_codes),
+            trusts_key,
+        )
+    }
+
+    /// Whether a call of the inner service is known to be one send.
+    pub(super) fn sends_once(&self, inner: Inner) -> bool {
+        let by_itself = matches!(inner, Inner::Hyper | Inner::Channel);
+        self.settings().sends_once.unwrap_or(by_itself)
+    }
+
+    /// Whether a poll of the body can only be the client's own, for the one send that it makes.
+    pub(super) fn is_watchable(&self, inner: Inner) -> bool {
+        matches!(inner, Inner::Hyper | Inner::Channel | Inner::Reqwest) && self.sends_once(inner)
+    }
+
+    /// Whether tracing the first attempt of an unsafe request can show anything.
+    pub(super) fn traces_first(&self, inner: Inner) -> bool {
+        let settings = self.settings();
+        let times_out = settings.attempt_timeout.is_some() || settings.total_timeout.is_some();
+        times_out || (inner == Inner::Stack && settings.sends_once.is_none())
+    }
+
+    /// Handlers have no connection, and reqwest and tonic do not tell of theirs.
+    pub(super) fn start_trace(
+        &self,
+        inner: Inner,
+        n: u32,
+        to: &mut Extensions,
+    ) -> Option<Arc<Trace>> {
+        let attach = || Trace::attach(n, to, self.layer.libraries.watch_connection);
+        matches!(inner, Inner::Stack | Inner::Hyper).then(attach)
+    }
+
+    /// How much of a streamed body may be kept. What a factory can make again need not be.
+    pub(super) fn charge_for_recording(&self, inner: Inner, safe: bool, factory: bool) -> Charge {
+        let settings = self.settings();
+        let limit = if factory { 0 } else { settings.replay_limit };
+        let charge = |limit| Charge::new(limit, &self.layer.request_memory);
+        // A classifier may declare any result not applied.
+        let has_classifier = settings.classify_response.is_some()
+            || settings.classify_body.is_some()
+            || settings.classify_error.is_some();
+        match inner {
+            _ if safe || has_classifier => charge(limit),
+            // Once a handler has read from it, an unsafe request is never repeated.
+            Inner::Handlers => charge(0),
+            // From then on, only an HTTP/2 server's refusal can let a client repeat it.
+            _ => charge(limit).with_low_priority(),
+        }
     }
 
     /// Whether a connection `to` this destination may be retired now. One may in each second.

@@ -42,13 +42,13 @@ impl<'a> Guard<'a> {
     #[inline]
     pub(super) fn new(
         repeatable: bool,
-        watchable: bool,
+        is_watchable: impl FnOnce() -> bool,
         trace: &'a mut Option<Arc<Trace>>,
     ) -> Self {
-        match (repeatable, watchable) {
-            (true, _) => Self::None,
-            (false, false) => Self::Unsafe,
-            (false, true) => Self::Watch(trace),
+        match repeatable {
+            true => Self::None,
+            false if is_watchable() => Self::Watch(trace),
+            false => Self::Unsafe,
         }
     }
 

@@ -11,10 +11,6 @@ use hyper_util::client::legacy::connect::{CaptureConnection, capture_connection}
 use crate::http::{Connection, Finding, recognise_text};
 use crate::report::ErrorKind;
 
-pub(crate) fn client_name() -> &'static str {
-    std::any::type_name::<legacy::Client<(), ()>>()
-}
-
 pub(crate) fn recognise(cause: &(dyn StdError + 'static), connecting: bool) -> Option<Finding> {
     (cause.downcast_ref().map(of_client))
         .or_else(|| cause.downcast_ref().map(of_connection))

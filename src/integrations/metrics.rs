@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use metrics::{Key, Label, Level, Metadata, SharedString, counter, gauge, histogram};
 
-use crate::report::{Event, EventKind, Interest, Observer, Report, Role, StopReason};
+use crate::report::{Event, EventKind, Interest, Observer, Report, Role, Scoped, StopReason};
 
 const ATTEMPTS: &str = "tower_reprise.attempts";
 const RETRIES: &str = "tower_reprise.retries";
@@ -53,10 +53,10 @@ impl Metrics {
 
 impl Observer for Metrics {
     fn interest(&self) -> Interest {
-        Interest::Counted
+        Interest::always(false)
     }
 
-    fn observe(&self, event: &Event<'_>) {
+    fn observe(&self, event: &Event<'_>) -> Option<Scoped> {
         let route = || self.route.clone();
         match event.kind {
             EventKind::AttemptEnded(_) => increment(&self.attempts),
@@ -74,6 +74,7 @@ impl Observer for Metrics {
             }
             EventKind::Retrying { .. } => {}
         }
+        None
     }
 }
 

@@ -34,13 +34,13 @@ pub(crate) static LIBRARIES: Libraries = Libraries {
         #[cfg(feature = "rustls")]
         rustls::recognise,
     ],
-    client_named: |name| match name.split('<').next() {
+    client_named: |name| match name {
         #[cfg(feature = "hyper")]
-        name if name == hyper::client_name().split('<').next() => Inner::Hyper,
+        _ if names::<hyper_util::client::legacy::Client<(), ()>>(name) => Inner::Hyper,
         #[cfg(feature = "reqwest")]
-        Some(name) if name == std::any::type_name::<::reqwest::Client>() => Inner::Reqwest,
+        _ if names::<::reqwest::Client>(name) => Inner::Reqwest,
         #[cfg(feature = "tonic")]
-        Some(name) if name == tonic::channel_name() => Inner::Channel,
+        _ if names::<::tonic::transport::Channel>(name) => Inner::Channel,
         _ => Inner::Stack,
     },
     #[cfg(feature = "hyper")]
@@ -56,6 +56,12 @@ pub(crate) static LIBRARIES: Libraries = Libraries {
     #[cfg(not(feature = "tonic"))]
     grpc_timeout: || None,
 };
+
+/// Whether `name` is that of `T`, whatever its type parameters.
+#[cfg(feature = "hyper")]
+fn names<T>(name: &str) -> bool {
+    name.split('<').next() == std::any::type_name::<T>().split('<').next()
+}
 
 /// The observers that the enabled features give a route.
 pub(crate) fn telemetry(#[allow(unused_variables)] route: &Arc<str>) -> Vec<Arc<dyn Observer>> {

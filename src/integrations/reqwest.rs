@@ -53,8 +53,7 @@ impl RequestBuilderExt for RequestBuilder {
         self,
         layer: &RetryLayer,
     ) -> impl Future<Output = Result<Response, Error>> + Send + use<> {
-        let (client, request) = self.build_split();
-        send(layer.layer(client), request)
+        send(self, layer, None)
     }
 
     fn send_with_override(
@@ -62,25 +61,28 @@ impl RequestBuilderExt for RequestBuilder {
         layer: &RetryLayer,
         own: Override,
     ) -> impl Future<Output = Result<Response, Error>> + Send + use<> {
-        let (client, request) = self.build_split();
+        send(self, layer, Some(own))
+    }
+}
+
+fn send(
+    builder: RequestBuilder,
+    layer: &RetryLayer,
+    own: Option<Override>,
+) -> impl Future<Output = Result<Response, Error>> + Send + use<> {
+    let (client, mut request) = builder.build_split();
+    if let Some(own) = own {
         // reqwest shows a request's extensions only through this conversion.
-        let request = request.and_then(|request| {
+        request = request.and_then(|request| {
             let mut request = http::Request::try_from(request)?;
             request.extensions_mut().insert(own);
             request.try_into()
         });
-        send(layer.layer(client), request)
     }
-}
-
-async fn send(
-    mut client: Retry<reqwest::Client>,
-    request: reqwest::Result<Request>,
-) -> Result<Response, Error> {
-    let request =
-        request.map_err(|error| Error::unattempted(StopReason::Permanent, error.into()))?;
+    let unbuilt = |error: reqwest::Error| Error::unattempted(StopReason::Permanent, error.into());
+    let mut client = layer.layer(client);
     // A reqwest client is always ready.
-    client.call(request).await
+    async move { client.call(request.map_err(unbuilt)?).await }
 }
 
 impl Reported for Response {

@@ -1,23 +1,9 @@
 use std::error::Error as StdError;
 
-use http_body::Body as _;
-
-use crate::http::{Body, Finding, Guard, Rebuild, Repeat};
+use crate::http::{Finding, boxed_body};
 use crate::report::{BoxError, ErrorKind};
 
-impl Repeat for tonic::body::Body {
-    fn share(&mut self, _: Guard<'_>) -> Option<Self> {
-        self.is_end_stream().then(Self::empty)
-    }
-
-    fn take_stream(&mut self) -> Option<(Body, Rebuild<Self>)> {
-        Some((Body::wrap(std::mem::take(self)), Self::new))
-    }
-}
-
-pub(crate) fn channel_name() -> &'static str {
-    std::any::type_name::<tonic::transport::Channel>()
-}
+boxed_body!(tonic::body::Body);
 
 pub(crate) fn recognise(cause: &(dyn StdError + 'static), _: bool) -> Option<Finding> {
     if let Some(status) = cause.downcast_ref::<tonic::Status>() {

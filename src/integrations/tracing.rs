@@ -32,12 +32,13 @@ macro_rules! log {
 }
 
 impl Observer for Tracing {
-    fn observe(&self, event: &Event<'_>) {
+    fn observe(&self, event: &Event<'_>) -> Option<Scoped> {
         let none = None::<&Attempt>;
         match event.kind {
             EventKind::Resent { attempt, .. } => {
                 let role = attempt.role.as_str();
                 log!(DEBUG, event, Some(attempt), role, "sending again");
+                return span(event, attempt);
             }
             EventKind::Retrying { attempt, delay } => {
                 let delay = delay.as_secs_f64();
@@ -48,30 +49,29 @@ impl Observer for Tracing {
             EventKind::Finished(report) => finished(event, report),
             EventKind::AttemptEnded(_) | EventKind::Dequeued => {}
         }
+        None
     }
 
     fn interest(&self) -> Interest {
-        Interest::While(|| LevelFilter::current() == Level::TRACE)
+        let (is_on, is_timed) = (|| LevelFilter::current() == Level::TRACE, false);
+        Interest { is_on, is_timed }
     }
+}
 
-    fn scope(&self, resent: &Event<'_>) -> Option<Scoped> {
-        let EventKind::Resent { attempt, .. } = resent.kind else {
-            return None;
-        };
-        let span = tracing::info_span!(
-            target: TARGET,
-            "retry",
-            route = resent.route,
-            role = attempt.role.as_str(),
-            http.request.method = resent.method(),
-            server.address = resent.host(),
-            http.request.resend_count = resend_count(attempt),
-            http.response.status_code = Empty,
-            rpc.response.status_code = Empty,
-            "error.type" = Empty,
-        );
-        (!span.is_disabled()).then(|| Box::new(span) as _)
-    }
+fn span(resent: &Event<'_>, attempt: &Attempt) -> Option<Scoped> {
+    let span = tracing::info_span!(
+        target: TARGET,
+        "retry",
+        route = resent.route,
+        role = attempt.role.as_str(),
+        http.request.method = resent.method(),
+        server.address = resent.host(),
+        http.request.resend_count = resend_count(attempt),
+        http.response.status_code = Empty,
+        rpc.response.status_code = Empty,
+        "error.type" = Empty,
+    );
+    (!span.is_disabled()).then(|| Box::new(span) as _)
 }
 
 fn finished(event: &Event<'_>, report: &Report) {

@@ -7,8 +7,9 @@ use tower::Service;
 
 use super::retry_layer::RetryLayer;
 use super::service::Client;
+use super::table::Table;
 use crate::driver::{ResponseFuture, impl_future};
-use crate::plain::{Mode, Plain, PlainExchange, PlainHook};
+use crate::plain::{ByError, Plain, PlainExchange, PlainHook};
 use crate::report::{BoxError, Error, Verdict};
 
 /// An async closure as the inner service of a [`ResponseFuture`]. Each attempt calls it once.
@@ -45,42 +46,38 @@ impl_future! {
         H: PlainHook<()>,
 }
 
-type Running<W, F, T, C, H = ()> = ResponseFuture<Work<W>, F, PlainExchange<(), C, H>, T>;
-type ByError<T, E> = fn(&Result<T, E>) -> Verdict;
-
-impl<P> RetryLayer<P> {
-    #[inline]
-    fn start<W, F, T, E, C, H>(
-        &self,
-        mut work: W,
-        plain: Plain<C, H>,
-        mode: Mode,
-    ) -> Running<W, F, T, C, H>
+impl_future! {
+    impl[W, F, T, E] for <Work<W>, F, PlainExchange<(), ByError>, T> -> Result<T, Error>,
+    reset: |_| {}, on_error: Err,
     where
         W: FnMut() -> F,
         F: Future<Output = Result<T, E>>,
         E: Into<BoxError>,
-        C: Fn(&Result<T, E>) -> Verdict,
-        H: PlainHook<()>,
-    {
-        let (route, destination) = self.live.load().default();
-        let exchange = PlainExchange::new(route, &(), plain, mode);
-        ResponseFuture::new(exchange, destination, |admitted, resends| {
-            (admitted.then(&mut work), resends.then_some(Work(work)))
-        })
-    }
 }
 
-/// `Ok` is a success. The verdict on an error is left to the exchange, which can look into it.
-fn by_error<T, E>() -> Plain<ByError<T, E>> {
-    let classifier: ByError<T, E> = |result| match result {
-        Ok(_) => Verdict::Success,
-        Err(_) => Verdict::Transient,
+type Running<W, F, T, C, H = ()> = ResponseFuture<Work<W>, F, PlainExchange<(), C, H>, T>;
+
+#[inline]
+fn start<W: FnMut() -> F, F, T, C, H>(
+    table: &Table,
+    mut work: W,
+    plain: Plain<C, H>,
+) -> Running<W, F, T, C, H> {
+    let (route, destination) = table.default();
+    let first = route.admits_first(destination).then(&mut work);
+    let service = route.settings().resends().then_some(Work(work));
+    let exchange = PlainExchange::new(route, &(), plain);
+    ResponseFuture::new(exchange, destination, first, service)
+}
+
+#[inline]
+fn by_error(table: &Table, idempotent: bool) -> Plain<ByError> {
+    let (libraries, hook) = (table.settings.http.libraries, ());
+    let classifier = ByError {
+        libraries,
+        idempotent,
     };
-    Plain {
-        classifier,
-        hook: (),
-    }
+    Plain { classifier, hook }
 }
 
 /// Closures, under the layer's default policy. They share one bucket of its budget.
@@ -104,26 +101,28 @@ impl RetryLayer<Client> {
     /// # }
     /// ```
     #[inline]
-    pub fn run_idempotent<F, Fut, T, E>(&self, work: F) -> Running<F, Fut, T, ByError<T, E>>
+    pub fn run_idempotent<F, Fut, T, E>(&self, work: F) -> Running<F, Fut, T, ByError>
     where
         F: FnMut() -> Fut,
         Fut: Future<Output = Result<T, E>>,
         E: Into<BoxError>,
     {
-        self.start(work, by_error(), Mode::IdempotentClosure)
+        let table = self.live.load();
+        start(&table, work, by_error(&table, true))
     }
 
     /// Like [`run_idempotent`](Self::run_idempotent), for a closure that must not take effect
     /// twice. Unless the policy is `idempotent`, it runs again only after an error that shows it
     /// had no effect; a connect error shows that only with `sends_once`.
     #[inline]
-    pub fn run<F, Fut, T, E>(&self, work: F) -> Running<F, Fut, T, ByError<T, E>>
+    pub fn run<F, Fut, T, E>(&self, work: F) -> Running<F, Fut, T, ByError>
     where
         F: FnMut() -> Fut,
         Fut: Future<Output = Result<T, E>>,
         E: Into<BoxError>,
     {
-        self.start(work, by_error(), Mode::Closure)
+        let table = self.live.load();
+        start(&table, work, by_error(&table, false))
     }
 }
 
@@ -138,6 +137,6 @@ impl<C, H> RetryLayer<Plain<C, H>> {
         C: Fn(&Result<T, E>) -> Verdict + Clone,
         H: PlainHook<()> + Clone,
     {
-        self.start(work, self.protocol.clone(), Mode::Classifier)
+        start(&self.live.load(), work, self.protocol.clone())
     }
 }

@@ -83,13 +83,7 @@ impl<P> RetryLayer<P> {
     /// called while the thread is unwinding from a panic.
     #[must_use]
     pub fn with_observer(self, observer: impl Fn(&Event<'_>) + Send + Sync + 'static) -> Self {
-        // A second panic would abort the process.
-        let guarded = move |event: &Event<'_>| {
-            if !std::thread::panicking() {
-                observer(event);
-            }
-        };
-        self.change(|settings| settings.observers.push(Arc::new(guarded)))
+        self.change(|settings| settings.observers.push(Arc::new(observer)))
     }
 
     /// The most bytes of streamed request bodies that the layer keeps at once, not counting the

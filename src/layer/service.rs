@@ -15,7 +15,7 @@ use super::table::Table;
 use crate::destination::Destination;
 use crate::driver::{Exchange, ResponseFuture, impl_future};
 use crate::http::{HttpExchange, Inner, RequestBody, ResponseBody};
-use crate::plain::{Mode, Plain, PlainExchange, PlainHook};
+use crate::plain::{Plain, PlainExchange, PlainHook};
 use crate::report::{BoxError, Error, Verdict};
 
 /// Marks a [`RetryLayer`](crate::RetryLayer) around an HTTP or gRPC client.
@@ -97,15 +97,20 @@ impl<S, P> Retry<S, P> {
         S: Service<Req, Error: Into<BoxError>> + Clone,
         X: Exchange<S::Response, S::Error, Request = Req>,
     {
-        ResponseFuture::new(exchange, destination, |admitted, resends| {
-            let first = admitted.then(|| self.inner.call(request));
-            // The future takes the instance that was polled, so that it can give up whatever that
-            // one has reserved or queued for before it waits.
-            let clone = resends.then(|| self.inner.clone());
-            let mut kept = clone.map(|clone| std::mem::replace(&mut self.inner, clone));
-            kept.as_mut().filter(|_| !admitted).map(reset);
-            (first, kept)
-        })
+        let route = exchange.route();
+        let first = match route.admits_first(destination) {
+            true => Some(self.inner.call(request)),
+            false => None,
+        };
+        let mut kept = route.settings().resends().then(|| self.inner.clone());
+        if first.is_none() {
+            reset(&mut self.inner);
+        } else if let (Inner::Stack, Some(kept)) = (self.kind, &mut kept) {
+            // After a load shedder's refusal, the instance that was polled is still queued for a
+            // slot. The future takes that one, so that it can give up the place before it waits.
+            std::mem::swap(kept, &mut self.inner);
+        }
+        ResponseFuture::new(exchange, destination, first, kept)
     }
 }
 
@@ -199,7 +204,7 @@ where
     #[inline]
     fn call(&mut self, request: Req) -> Self::Future {
         let (route, destination) = self.table.load().default();
-        let exchange = PlainExchange::new(route, &request, self.protocol.clone(), Mode::Classifier);
+        let exchange = PlainExchange::new(route, &request, self.protocol.clone());
         self.start((exchange, destination), request)
     }
 }

@@ -54,8 +54,8 @@ impl Table {
 
     /// The route and destination of a request that is not HTTP.
     #[inline]
-    pub(super) fn default(&self) -> (Arc<HttpRoute>, Destination) {
-        self.default.clone()
+    pub(super) fn default(&self) -> (Arc<Route>, Destination) {
+        (self.default.0.core.clone(), self.default.1)
     }
 
     /// The route, destination and own settings of `request`. A server's callers choose its

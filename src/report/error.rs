@@ -13,15 +13,15 @@ pub type BoxError = Box<dyn StdError + Send + Sync>;
 /// The last error is its [`source`](StdError::source), and is found by type with
 /// [`downcast_ref`](Self::downcast_ref). `Display` and `Debug` show the report and never the
 /// source, whose text may hold a URL.
-pub struct Error(Box<Inner>);
+pub struct Error(pub(crate) Box<Failure>);
 
-struct Inner {
+pub(crate) struct Failure {
     report: Report,
-    source: Option<BoxError>,
+    pub source: Option<BoxError>,
     /// Whether a response made from this error tells its receiver not to retry.
-    marked: bool,
+    pub marked: bool,
     /// Whether such a response must be a gRPC reply.
-    grpc: bool,
+    pub grpc: bool,
 }
 
 impl Error {
@@ -32,7 +32,7 @@ impl Error {
             Some(Ok(inner)) => Some(inner as BoxError),
             other => other.and_then(Result::err),
         };
-        Self(Box::new(Inner {
+        Self(Box::new(Failure {
             report,
             source,
             marked: false,
@@ -80,19 +80,6 @@ impl Error {
     /// The last error, if the request ended on one.
     pub fn into_source(self) -> Option<BoxError> {
         self.0.source
-    }
-
-    pub(crate) fn source_mut(&mut self) -> &mut Option<BoxError> {
-        &mut self.0.source
-    }
-
-    /// Whether a response in its place must be a gRPC reply, and tell its receiver not to retry.
-    pub(crate) fn response_form(&self) -> (bool, bool) {
-        (self.0.grpc, self.0.marked)
-    }
-
-    pub(crate) fn set_response_form(&mut self, grpc: bool, marked: bool) {
-        (self.0.grpc, self.0.marked) = (grpc, marked || self.0.marked);
     }
 }
 

@@ -64,48 +64,34 @@ pub(crate) type Target<'a> = (Option<&'a str>, Option<&'a str>);
 
 /// What an observer wants to know of a first-try success.
 #[derive(Clone, Copy)]
-#[allow(dead_code, reason = "which variants are made depends on the features")]
-pub(crate) enum Interest {
-    None,
-    /// Everything, but only while this function returns true.
-    While(fn() -> bool),
-    /// That it happened.
-    Counted,
-    /// How long it took, too, which costs a clock read.
-    Timed,
+pub(crate) struct Interest {
+    /// Whether it wants to hear of one now.
+    pub is_on: fn() -> bool,
+    /// Whether it always wants the duration, which costs a clock read.
+    pub is_timed: bool,
 }
 
 impl Interest {
-    /// The interest that covers both.
-    pub(crate) fn and(self, other: Self) -> Self {
-        match (self, other) {
-            (Self::None, either) | (either, Self::None) => either,
-            (Self::Counted, Self::While(_)) | (Self::While(_), Self::Counted) => Self::Counted,
-            _ => Self::Timed,
-        }
+    pub(crate) const TIMED: Self = Self::always(true);
+
+    pub(crate) const fn always(is_timed: bool) -> Self {
+        let is_on = || true;
+        Self { is_on, is_timed }
     }
 
-    #[inline]
-    pub(crate) fn is_on(self) -> bool {
-        match self {
-            Self::None => false,
-            Self::While(is_on) => is_on(),
-            Self::Counted | Self::Timed => true,
-        }
+    /// The interest that covers both.
+    pub(crate) fn and(self, other: Self) -> Self {
+        Self::always(self.is_timed || other.is_timed)
     }
 }
 
 /// A listener on one route: the user's closure, tracing or metrics.
 pub(crate) trait Observer: Send + Sync {
-    fn observe(&self, event: &Event<'_>);
+    /// For a `Resent` event, it may return a context for that attempt.
+    fn observe(&self, event: &Event<'_>) -> Option<Scoped>;
 
     fn interest(&self) -> Interest {
-        Interest::Timed
-    }
-
-    /// A context for the attempt that this `Resent` event announces.
-    fn scope(&self, _resent: &Event<'_>) -> Option<Scoped> {
-        None
+        Interest::TIMED
     }
 }
 
@@ -119,7 +105,11 @@ pub(crate) trait Scope: Send + Sync {
 pub(crate) type Scoped = Box<dyn Scope>;
 
 impl<F: Fn(&Event<'_>) + Send + Sync> Observer for F {
-    fn observe(&self, event: &Event<'_>) {
-        self(event);
+    /// While the thread is unwinding, a second panic would abort the process.
+    fn observe(&self, event: &Event<'_>) -> Option<Scoped> {
+        if !std::thread::panicking() {
+            self(event);
+        }
+        None
     }
 }
