@@ -2,15 +2,17 @@
 
 import collections
 import concurrent.futures
+import resource
 import signal
 import socket
+import subprocess
 import time
 
 import h2.connection
 import h2.events
 from prometheus_client.parser import text_string_to_metric_families
 
-from rig import QUICK, Case, send, sha256
+from rig import EXAMPLES, QUICK, Case, send, sha256
 
 NGINX = """
 daemon off;
@@ -109,25 +111,35 @@ class Proxy(Case):
         self.assertEqual(values["wait_seconds_count", name], 1)
         self.assertNotIn("private", text)
 
-    def test_an_nginx_restart_of_two_seconds_loses_no_get_and_repeats_no_post(self):
-        address = self.closed_port()
+    def start_nginx(self, address: str) -> subprocess.Popen:
         config = self.file("nginx.conf", NGINX.format(folder=self.folder, address=address))
+        return self.start("nginx", "-e", self.folder / "error.log", "-c", config)
 
-        def start_nginx():
-            return self.start("nginx", "-e", self.folder / "error.log", "-c", config)
+    def test_a_single_fetch_waits_for_an_nginx_that_is_stopped_for_twelve_seconds(self) -> None:
+        address = self.closed_port()
+        fetch = self.start(EXAMPLES / "fetch", f"http://{address}/", stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+        time.sleep(12)
+        self.start_nginx(address)
+        self.assertEqual((fetch.stdout.read(), fetch.wait()), (b"ok", 0))
+
+    def test_an_nginx_restart_of_twelve_seconds_loses_no_get_and_repeats_no_post(self):
+        address = self.closed_port()
+        # Each request that waits holds a socket here and one in the proxy.
+        most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
 
         def restart(nginx):
             time.sleep(2)
             nginx.terminate()
             nginx.wait()
-            time.sleep(2)
-            return start_nginx()
+            time.sleep(12)
+            return self.start_nginx(address)
 
-        nginx, proxy = start_nginx(), self.proxy("http://" + address)
+        nginx, proxy = self.start_nginx(address), self.proxy("http://" + address)
         self.assertEqual(send(proxy.listening, "GET", "/ready").status, 200)
-        with concurrent.futures.ThreadPoolExecutor(900) as pool:
+        with concurrent.futures.ThreadPoolExecutor(3400) as pool:
             restarted, start, sent = pool.submit(restart, nginx), time.monotonic(), {}
-            for index in range(1400):
+            for index in range(3400):
                 time.sleep(max(0, start + index / 200 - time.monotonic()))
                 method, body = ("POST", b"pay") if index % 4 == 0 else ("GET", None)
                 sent[f"{method} /{index}"] = pool.submit(send, proxy.listening, method, f"/{index}", body)
@@ -139,5 +151,5 @@ class Proxy(Case):
         self.assertEqual([line for line in failed if line.startswith("GET")], [])
         self.assertEqual([line for line in sent if line.startswith("POST") and arrivals[line] > 1], [])
         # A POST that met the closing connection may have been applied, and must fail. The rest wait.
-        print(f"{len(failed)} of 350 POSTs failed ... ", end="", flush=True)
+        print(f"{len(failed)} of 850 POSTs failed ... ", end="", flush=True)
         self.assertLess(len(failed), 20)

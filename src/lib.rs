@@ -78,7 +78,9 @@ pub use crate::driver::{ResponseFuture, WithReport};
 pub use crate::http::{Body, BodyError, Reported, RequestBody, ResponseBody};
 #[cfg(feature = "reqwest")]
 pub use crate::integrations::RequestBuilderExt;
-pub use crate::layer::{Client, Override, Retry, RetryLayer, RoutesHandle, Server};
+pub use crate::layer::{
+    Client, Override, Retry, RetryLayer, Reusable, RoutesHandle, Server, TakesHttp,
+};
 pub use crate::plain::{Plain, PlainHook};
 pub use crate::policy::{
     Budget, BuildError, Decision, Hedge, Jitter, Policy, PolicyBuilder, SimulateError, Simulation,

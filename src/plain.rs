@@ -141,7 +141,7 @@ where
             hook: if classifies { Hook::Edits } else { Hook::None },
             repeatable: declared.unwrap_or(classifies && !self.cut_off),
             hedgeable: declared == Some(true),
-            lost_body: None,
+            cannot_resend: None,
         }
     }
 
@@ -178,7 +178,7 @@ where
     }
 
     fn fail(&mut self, _: u32, result: &mut Classified, _: Destination) {
-        self.cut_off = result.cut_off.is_some();
+        self.cut_off = result.cut_off;
     }
 
     /// The policy's hook is meant for HTTP. It gets a blank head, and an edit of that is an error,

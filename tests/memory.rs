@@ -105,17 +105,20 @@ fn the_future_adds_little_to_the_inner_one() {
 fn a_request_that_is_backing_off_holds_about_a_kibibyte() {
     let layer = RetryLayer::new(Policy::default()).with_clock(MockClock::new());
     let mut client = layer.layer(service_fn(answer));
-    let start = |_| {
+    let mut start = |_| {
         let mut future = Box::pin(client.call(get("http://host.test/fail", 8)));
         assert!(poll(future.as_mut()).is_pending());
         future
     };
+    // The first failure makes the layer's table of destinations.
+    drop(start(0));
     let (_waiting, stats) = measure(|| (0..1000).map(start).collect::<Vec<_>>());
     assert!(kept(stats) / 1000 <= 1050, "{}", kept(stats) / 1000);
 }
 
 fn a_million_failing_hosts_take_bounded_memory_and_push_out_no_busy_one() {
-    let budget = Budget::default().per_second(0.0).patience(Duration::ZERO);
+    let budget = Budget::default().tokens(20).per_second(0.0);
+    let budget = budget.patience(Duration::ZERO);
     let policy = Policy::builder()
         .max_attempts(2)
         .base(Duration::ZERO)

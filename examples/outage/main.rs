@@ -49,7 +49,7 @@ fn race(scenario: &Scenario, contenders: &[Contender], clients: usize) -> Vec<Sc
 }
 
 fn row(label: &str, cells: impl Iterator<Item = String>) -> io::Result<()> {
-    let cells: String = cells.map(|cell| format!(" {cell:>17} |")).collect();
+    let cells: String = cells.map(|cell| format!(" {cell:>24} |")).collect();
     writeln!(io::stdout(), "| {label:<18} |{cells}")
 }
 
@@ -58,12 +58,18 @@ fn header(label: &str, contenders: &[Contender]) -> io::Result<()> {
     row(label, contenders.iter().map(|c| c.name().into()))?;
     row(
         &"-".repeat(18),
-        contenders.iter().map(|_| format!("{:->17}", ":")),
+        contenders.iter().map(|_| format!("{:->24}", ":")),
     )
 }
 
 fn failed_and_load(score: &Score) -> String {
-    format!("{:.2}%, {:.3}", score.failed, score.load)
+    let Score {
+        failed,
+        load,
+        time_to_succeed,
+        ..
+    } = score;
+    format!("{failed:.2}%, {load:.3}, {time_to_succeed:.2} s")
 }
 
 fn run(args: Args) -> Result<(), BoxError> {
@@ -74,7 +80,7 @@ fn run(args: Args) -> Result<(), BoxError> {
         Contender::Backon,
         ours,
     ];
-    header("failed, load", &contenders)?;
+    header("failed, load, time", &contenders)?;
     for scenario in Scenario::all() {
         let scores = race(&scenario, &contenders, args.clients.get());
         row(scenario.name, scores.iter().map(failed_and_load))?;

@@ -11,7 +11,7 @@ use super::trial::{self, Trial};
 
 /// The scenarios to draw, each with its title and the seconds that one point covers.
 const PANELS: [(&str, &str, f64); 3] = [
-    ("restart", "Restart: down for 2 s", 0.25),
+    ("long restart", "Restart: down for 12 s", 0.5),
     ("outage", "Outage: down for 60 s", 1.0),
     ("overload", "Overload: twice the traffic for 10 s", 1.0),
 ];

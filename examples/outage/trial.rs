@@ -8,7 +8,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 use tower::ServiceExt;
 
 use super::contender::{Backend, Contender, Request, Response};
-use super::scenario::{Scenario, Server};
+use super::scenario::{Scenario, Server, Target};
 
 const HOSTS: [&str; 4] = [
     "http://a.test/",
@@ -34,7 +34,7 @@ pub struct Fate {
     pub arrived: f64,
     pub took: f64,
     pub succeeded: bool,
-    pub host: usize,
+    pub target: Target,
 }
 
 /// Means over the seeds.
@@ -46,6 +46,8 @@ pub struct Score {
     pub load: f64,
     /// Seconds that a failed request took.
     pub time_to_fail: f64,
+    /// Seconds that a successful request took.
+    pub time_to_succeed: f64,
     /// Retries that failed, in the whole run.
     pub wasted: f64,
     /// The 99.9th percentile of seconds that a request took.
@@ -64,17 +66,15 @@ pub fn run(scenario: &Scenario, contender: &Contender, clients: usize, seed: u64
         let state = Arc::new(Mutex::new(state));
         let shared = state.clone();
         let backend = Backend::new(tower::service_fn(move |request: Request| {
-            let host = usize::from(request.uri().host().map_or(0, |h| h.as_bytes()[0] - b'a'));
+            let note = request.extensions().get::<Arc<(Target, AtomicBool)>>();
+            let (target, was_sent) = &**note.expect("every request has one");
             let now = start.elapsed().as_secs_f64();
             let (server, attempts) = &mut *shared.lock().expect("no holder panics");
-            let (status, millis) = server.answer(now, host);
+            let (status, millis) = server.answer(now, *target);
             attempts.push(Sent {
                 at: now,
                 succeeded: status == 200,
-                is_repeat: request
-                    .extensions()
-                    .get::<Arc<AtomicBool>>()
-                    .is_some_and(|sent| sent.swap(true, Relaxed)),
+                is_repeat: was_sent.swap(true, Relaxed),
             });
             async move {
                 sleep(Duration::from_millis(millis)).await;
@@ -86,16 +86,16 @@ pub fn run(scenario: &Scenario, contender: &Contender, clients: usize, seed: u64
         let uris = HOSTS.map(http::Uri::from_static);
 
         let mut tasks = Vec::with_capacity(arrivals.len());
-        for (at, host) in arrivals {
+        for (at, target) in arrivals {
             let due = start + Duration::from_secs_f64(at);
             if due > Instant::now() {
                 sleep_until(due).await;
             }
             let mut request = Request::default();
-            *request.uri_mut() = uris[host].clone();
+            *request.uri_mut() = uris[target.host].clone();
             request
                 .extensions_mut()
-                .insert(Arc::new(AtomicBool::new(false)));
+                .insert(Arc::new((target, AtomicBool::new(false))));
             let sent = clients[rng.usize(..clients.len())].clone().oneshot(request);
             let arrived = start.elapsed().as_secs_f64();
             tasks.push(tokio::spawn(async move {
@@ -103,7 +103,7 @@ pub fn run(scenario: &Scenario, contender: &Contender, clients: usize, seed: u64
                     succeeded: sent.await == Ok(true),
                     took: start.elapsed().as_secs_f64() - arrived,
                     arrived,
-                    host,
+                    target,
                 }
             }));
         }
@@ -142,7 +142,7 @@ pub fn score(scenario: &Scenario, contender: &Contender, clients: usize) -> Scor
             .iter()
             .filter(|r| in_window(r.arrived))
             .collect();
-        let scored = || requests.iter().filter(|r| scenario.scores(r.host));
+        let scored = || requests.iter().filter(|r| scenario.scores(r.target));
         let failures: Vec<_> = scored().filter(|r| !r.succeeded).map(|r| r.took).collect();
         let mut times: Vec<_> = scored().map(|r| r.took).collect();
         times.sort_by(f64::total_cmp);
@@ -151,6 +151,9 @@ pub fn score(scenario: &Scenario, contender: &Contender, clients: usize) -> Scor
         mean.failed += 100.0 * share(failures.len(), times.len()) / seeds;
         mean.load += share(attempts, requests.len()) / seeds;
         mean.time_to_fail += failures.iter().sum::<f64>() * share(1, failures.len()) / seeds;
+        let successes = share(1, times.len() - failures.len());
+        let succeeded = scored().filter(|r| r.succeeded);
+        mean.time_to_succeed += succeeded.map(|r| r.took).sum::<f64>() * successes / seeds;
         let wasted = trial
             .attempts
             .iter()

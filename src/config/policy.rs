@@ -13,6 +13,7 @@ pub(crate) fn read(mut b: Builder, keys: &mut Keys<'_>) -> Result<Builder, Build
     if let Some(setting) = keys.take("backoff") {
         b = backoff(b, &setting)?;
     }
+    b = keys.apply("ride_out", b, Setting::duration, Builder::ride_out)?;
     b = keys.apply("deadline", b, time_limit, Builder::deadline)?;
     b = keys.apply("attempt_timeout", b, time_limit, Builder::attempt_timeout)?;
     b = keys.apply("total_timeout", b, time_limit, Builder::total_timeout)?;

@@ -30,11 +30,19 @@ impl Destination {
         Self(FixedState::default().hash_one(description))
     }
 
+    /// The share of this destination that a request's own budget key names.
+    pub(crate) fn keyed(self, key: Option<u64>) -> Self {
+        key.map_or(self, |key| {
+            Self(FixedState::default().hash_one((self.0, key)))
+        })
+    }
+
     /// Stands for one set of budget settings. That of the defaults leaves a destination as it is.
     pub(super) fn variant(budget: Budget) -> u64 {
         let hash = |b: Budget| {
             let rates = [b.per_answer, b.per_second].map(f64::to_bits);
-            FixedState::default().hash_one((b.tokens, rates, b.patience, b.max_waiters))
+            let set = (b.tokens_is_set, b.per_second_is_set, b.patience_is_set);
+            FixedState::default().hash_one((b.tokens, rates, b.patience, b.max_waiters, set))
         };
         hash(budget) ^ hash(Budget::default())
     }

@@ -1,13 +1,16 @@
-//! The two ways in to what a layer knows of its destinations.
+//! The ways in to what a layer knows of its destinations.
 
 use std::sync::Arc;
 use std::task::Waker;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use super::bucket::{Ask, Bucket, Held, Room};
+use super::bucket::{Bucket, Held};
 use super::key::Destination;
+use super::message::{Admission, Ask, Ending, Retry};
 use super::table::Table;
 use crate::policy::Budget;
+use crate::report::StopReason;
+use crate::time::after;
 
 /// A layer's table of destinations, under the budget and cooldown of one policy.
 pub(crate) struct Ledger {
@@ -16,25 +19,6 @@ pub(crate) struct Ledger {
     cooldown: bool,
     /// Sets the buckets of this budget apart, since one debt cannot be measured against two sizes.
     variant: u64,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Admission {
-    Granted,
-    /// It waits for a token. Ask again when woken, or after this long at the latest.
-    Queued(Option<Duration>),
-    /// The destination has asked all requests to wait until then.
-    Cooling(Instant),
-    Refused,
-}
-
-/// How an attempt ended, as far as its destination is concerned.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Ending {
-    /// Whether it got an answer that is not a transient failure.
-    pub healthy: bool,
-    /// The end of the wait that the answer asks of all requests.
-    pub cool_until: Option<Instant>,
 }
 
 /// What one attempt holds of a budget, if anything. Dropping it gives back what has not been spent.
@@ -61,26 +45,47 @@ impl Ledger {
         waker: &Waker,
         now: Instant,
     ) -> Admission {
-        let before = permit.0.as_ref().map(|permit| permit.2);
+        let mut held = permit.0.as_ref().map_or(Held::Nothing, |permit| permit.2);
         if self.cooldown
-            && before.is_none()
             && let Some(Some(until)) = self.table.visit(to, None, Some(now), |b| b.cool_until)
         {
+            *permit = Permit::default();
             return Admission::Cooling(until);
         }
         let Some(budget) = self.budget.filter(|_| ask != Ask::First) else {
-            return Admission::Granted;
+            // With no budget nothing is shared, so every request counts as alone.
+            return match ask {
+                Ask::Retry(Retry {
+                    saved_until: Some(until),
+                    ..
+                }) if until > now => Admission::Queued(StopReason::DestinationDown, until - now),
+                _ => Admission::Granted,
+            };
         };
-        let (key, new) = (to.under(self.variant), Some(Bucket::new(budget, now)));
-        let take = |bucket: &mut Bucket| bucket.take(ask, before, waker);
-        let (held, most) = (self.table.visit(key, new, Some(now), take)).unwrap_or_default();
+        let take = |bucket: &mut Bucket| match ask {
+            Ask::Retry(retry) => bucket.ask(retry, &mut held, waker),
+            _ if bucket.take_for_hedge() => {
+                held = Held::HedgeToken;
+                Admission::Granted
+            }
+            _ => Admission::Refused(StopReason::BudgetEmpty),
+        };
+        let key = to.under(self.variant);
+        let admission = self.table.visit(key, Some(budget), Some(now), take);
         let new = || Box::new((self.table.clone(), key, held));
         permit.0.get_or_insert_with(new).2 = held;
-        match held {
-            Held::Place(_) => Admission::Queued(most),
-            Held::Nothing => Admission::Refused,
-            _ => Admission::Granted,
-        }
+        admission.unwrap_or(Admission::Granted)
+    }
+
+    /// Why `retry` would be refused if it asked now, so that it need not back off first.
+    pub(crate) fn refusal(
+        &self,
+        to: Destination,
+        retry: Retry,
+        now: Instant,
+    ) -> Option<StopReason> {
+        let key = self.budget.map(|_| to.under(self.variant))?;
+        (self.table).visit(key, None, Some(now), |bucket| bucket.refusal(&retry))?
     }
 
     /// False if [`record`](Self::record) would do nothing for a healthy first attempt. Takes no lock.
@@ -89,37 +94,39 @@ impl Ledger {
         self.table.may_hold(to.under(self.variant))
     }
 
-    /// Counts an attempt that has ended, and returns which retries the budget has room for.
-    pub(crate) fn record(
-        &self,
-        to: Destination,
-        permit: Permit,
-        ending: Ending,
-        now: Instant,
-    ) -> Room {
-        if let Some(until) = ending.cool_until {
-            let cool = |b: &mut Bucket| b.cool_until = b.cool_until.max(Some(until));
-            let new = Bucket::new(Budget::default(), now);
-            self.table.visit(to, Some(new), Some(now), cool);
+    /// Counts an attempt that has ended.
+    pub(crate) fn record(&self, to: Destination, mut permit: Permit, ending: Ending, now: Instant) {
+        if ending.cools {
+            let until = Some(after(now, ending.hint));
+            let cool = |bucket: &mut Bucket| bucket.cool_until = bucket.cool_until.max(until);
+            self.table
+                .visit(to, Some(Budget::default()), Some(now), cool);
         }
-        let refund = permit.0.as_ref().is_some_and(|p| p.2 == Held::Refund);
-        let count = |bucket: &mut Bucket| {
-            if ending.healthy {
-                bucket.gain(bucket.budget.per_answer + f64::from(u8::from(refund)));
-            }
-            bucket.room()
+        let flight = match permit.0.take().map(|permit| permit.2) {
+            Some(Held::Flight(flight)) => Some(flight),
+            _ => None,
         };
-        let room = (self.table).visit(to.under(self.variant), None, Some(now), count);
-        self.budget.and(room).unwrap_or(Room::Any)
+        // An answer counts even for a route that has no budget, and a failure only for one that has.
+        let failed = ending.failed.filter(|_| self.budget.is_some());
+        let record = |bucket: &mut Bucket| bucket.record(Ending { failed, ..ending }, flight);
+        (self.table).visit(
+            to.under(self.variant),
+            failed.and(self.budget),
+            Some(now),
+            record,
+        );
     }
 }
 
 impl Permit {
-    /// The permit of an attempt that has started.
-    pub(crate) fn spent(mut self) -> Self {
-        if let Some((_, _, held)) = self.0.as_deref_mut() {
-            *held = match held {
-                Held::RetryToken => Held::Refund,
+    /// The permit of an attempt that starts `now`.
+    pub(crate) fn spent(mut self, now: Instant) -> Self {
+        if let Some((table, key, held)) = self.0.as_deref_mut() {
+            *held = match *held {
+                Held::Token(ticket) => {
+                    table.visit(*key, None, Some(now), |b| b.note_sent((now, ticket)));
+                    Held::Flight((now, ticket))
+                }
                 _ => Held::Nothing,
             };
         }
@@ -131,7 +138,7 @@ impl Drop for Permit {
     #[inline]
     fn drop(&mut self) {
         if let Some((table, key, held)) = self.0.as_deref()
-            && !matches!(held, Held::Nothing | Held::Refund)
+            && *held != Held::Nothing
         {
             table.visit(*key, None, None, |bucket| bucket.give_back(*held));
         }

@@ -5,9 +5,12 @@
 mod bucket;
 mod key;
 mod ledger;
+mod message;
+mod streak;
 mod table;
+mod tokens;
 
-pub(crate) use bucket::{Ask, Room};
 pub(crate) use key::Destination;
-pub(crate) use ledger::{Admission, Ending, Ledger, Permit};
+pub(crate) use ledger::{Ledger, Permit};
+pub(crate) use message::{Admission, Ask, Ending, Retry, Waits};
 pub(crate) use table::Table;

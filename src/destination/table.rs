@@ -8,6 +8,7 @@ use std::time::Instant;
 
 use super::bucket::Bucket;
 use super::key::Destination;
+use crate::policy::Budget;
 use crate::sync::{AtomicU16, Mutex, Ordering, lock};
 
 pub(crate) struct Table {
@@ -19,7 +20,7 @@ pub(crate) struct Table {
 }
 
 struct Locked {
-    buckets: HashMap<Destination, Bucket>,
+    buckets: HashMap<Destination, Box<Bucket>>,
     sweep_at: usize,
 }
 
@@ -43,12 +44,12 @@ impl Table {
             .is_some_and(|counts| counts[key.slot(counts.len())].load(Ordering::Relaxed) != 0)
     }
 
-    /// Runs `act` on the bucket of `key`. If there is none, it is the `new` one, or `act` does not
+    /// Runs `act` on the bucket of `key`. If there is none, it is a `new` one with this budget, or `act` does not
     /// run. Without `now`, no time passes for the bucket.
     pub(super) fn visit<T>(
         &self,
         key: Destination,
-        new: Option<Bucket>,
+        new: Option<Budget>,
         now: Option<Instant>,
         act: impl FnOnce(&mut Bucket) -> T,
     ) -> Option<T> {
@@ -61,9 +62,9 @@ impl Table {
         }
         let entry = match locked.buckets.entry(key) {
             Entry::Occupied(entry) => Some(entry),
-            Entry::Vacant(entry) => new.map(|bucket| {
+            Entry::Vacant(entry) => new.zip(now).map(|(budget, now)| {
                 self.count(key).fetch_add(1, Ordering::Relaxed);
-                entry.insert_entry(bucket)
+                entry.insert_entry(Box::new(Bucket::new(budget, now)))
             }),
         };
         let result = entry.map(|mut entry| {

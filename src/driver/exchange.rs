@@ -72,7 +72,7 @@ pub(crate) trait Exchange<Res, E> {
     /// The request for the next attempt, or `None` if the hook has made it invalid.
     fn build(&mut self, sending: &Sending) -> Option<Self::Request>;
 
-    /// Drops the hook's edit and the body that were meant for the next attempt.
+    /// Drops what was prepared for the next attempt, such as a hook that is still running.
     fn call_off(&mut self);
 
     /// Hands over the request's result.

@@ -7,8 +7,8 @@ use std::time::Instant;
 use super::exchange::Received;
 use super::nesting::{Inside, Retrying};
 use super::route::Route;
-use crate::destination::{Destination, Permit, Room};
-use crate::machine::{Facts, Machine};
+use crate::destination::{Destination, Permit};
+use crate::machine::{Classified, Facts, Machine};
 use crate::report::{BoxError, EventKind, Scoped, Target};
 use crate::time::{Sleep, Timer};
 
@@ -21,8 +21,6 @@ pub(super) struct Retries<F, T> {
     pub kept: Option<Result<T, BoxError>>,
     /// What the next attempt holds of its destination's budget.
     pub permit: Permit,
-    /// Which retries the budget had room for when the last attempt ended.
-    pub room: Room,
     pub timer: Timer,
     /// Ends the time that failed attempts get to finish with their connections.
     pub drain_timer: Option<Box<Sleep>>,
@@ -48,6 +46,15 @@ pub(super) enum Stage<F, T> {
     Received(Received<T>),
 }
 
+impl<F, T> Running<F, T> {
+    /// A hedge would make an inner layer start its retries over, or go against a hint in a head.
+    pub(super) fn rules_out_hedge(&self) -> bool {
+        let has_hint = |head: &Classified| head.refused || !head.hint.is_zero();
+        self.inside.is_retrying()
+            || matches!(&self.stage, Stage::Received(r) if has_hint(&r.classified))
+    }
+}
+
 impl<F, T> Retries<F, T> {
     pub(super) fn new(
         route: &Arc<Route>,
@@ -61,7 +68,6 @@ impl<F, T> Retries<F, T> {
             running: Vec::new(),
             kept: None,
             permit: Permit::default(),
-            room: Room::Any,
             timer: Timer::default(),
             drain_timer: None,
             retrying: None,
@@ -77,7 +83,7 @@ impl<F, T> Retries<F, T> {
             number: self.machine.next_number(),
             stage,
             inside,
-            permit: std::mem::take(&mut self.permit).spent(),
+            permit: std::mem::take(&mut self.permit).spent(self.route.now()),
             scope,
         });
     }

@@ -141,7 +141,8 @@ impl Route {
         if self.ledger.may_track(destination) {
             let ending = Ending {
                 healthy: true,
-                cool_until: None,
+                began,
+                ..Ending::default()
             };
             (self.ledger).record(destination, Permit::default(), ending, self.now());
         }

@@ -8,7 +8,7 @@ use tower::Service;
 
 use super::exchange::{Abort, Exchange, Received};
 use super::nesting::{self, Inside, Retrying};
-use super::retries::{Retries, Stage};
+use super::retries::{Retries, Running, Stage};
 use crate::destination::{Admission, Ask, Permit};
 use crate::machine::{Classified, Step};
 use crate::report::{BoxError, Error, ErrorKind, EventKind, Report, Role, Scope};
@@ -86,7 +86,12 @@ where
                 self.service.as_mut().map(self.reset);
             }
             Step::Decide => {
-                let delay = (own.machine).decide(self.now, &self.exchange.facts(), own.room, draw);
+                let (ledger, to) = (&own.route.ledger, own.machine.destination());
+                let refusal = |retry| ledger.refusal(to, retry, self.now);
+                let mut facts = self.exchange.facts();
+                let has_failed = self.service.is_none().then_some(StopReason::NotReady);
+                facts.cannot_resend = facts.cannot_resend.or(has_failed);
+                let delay = own.machine.decide(self.now, &facts, refusal, draw);
                 self.announce(delay);
             }
             Step::Edit(previous) => {
@@ -99,8 +104,7 @@ where
                 let delay = own.machine.on_edited(self.now, to, draw);
                 self.announce(delay);
             }
-            // A hedge would make an inner layer that is retrying start over.
-            Step::Admit(_) if own.running.iter().any(|r| r.inside.is_retrying()) => {
+            Step::Admit(_) if own.running.iter().any(Running::rules_out_hedge) => {
                 return Poll::Ready(Err((StopReason::InnerLayer, None)));
             }
             Step::Admit(ask) => {
@@ -108,7 +112,7 @@ where
                 let admission =
                     (own.route.ledger).admit(to, ask, &mut own.permit, cx.waker(), self.now);
                 own.machine.on_admission(self.now, admission, draw);
-                let queued = matches!(admission, Admission::Queued(_));
+                let queued = matches!(admission, Admission::Queued(..));
                 own.tell_queued(queued, self.exchange.target());
                 if queued {
                     return Poll::Pending;
@@ -177,9 +181,22 @@ where
         if number == 1 {
             self.first.set(None);
         }
+        let timeout = Classified::failed(ErrorKind::Timeout);
         let (result, mut classified) = match running.stage {
             Stage::Received(received) if !cut_off => (Some(received.result), received.classified),
-            _ => (None, Classified::failed(ErrorKind::Timeout)),
+            // What the head asked for holds, although the body never came.
+            Stage::Received(Received {
+                classified: Classified { hint, refused, .. },
+                ..
+            }) => (
+                None,
+                Classified {
+                    hint,
+                    refused,
+                    ..timeout
+                },
+            ),
+            _ => (None, timeout),
         };
         let inner_report = result
             .as_ref()
@@ -187,7 +204,8 @@ where
         classified.inner_decided |=
             running.inside.gave_up() || inner_report.is_some_and(Report::is_final);
         classified.is_response = matches!(result, Some(Ok(_)));
-        classified.cut_off = cut_off.then_some(running.inside.is_retrying());
+        classified.inner_is_retrying = running.inside.is_retrying();
+        classified.cut_off = cut_off;
         let (to, round_began) = own.machine.origin_of(number);
         if classified.verdict == Verdict::Success {
             (own.route).record_latency(self.now.saturating_duration_since(round_began));
@@ -196,8 +214,9 @@ where
         }
         let (keep, ending) =
             (own.machine).on_result(self.now, number, classified, &self.exchange.facts());
-        let ledger = &own.route.ledger;
-        own.room = ledger.record(to, running.permit, ending, self.now);
+        own.route
+            .ledger
+            .record(to, running.permit, ending, self.now);
         if keep {
             (own.kept, own.drain_timer) = (result, None);
         }
@@ -230,7 +249,8 @@ where
     /// Frees what the failed attempts hold, so that a request which waits costs others nothing.
     fn drain(&mut self, cx: &mut Context<'_>) {
         let own = &mut *self.own;
-        let mut kept = own.kept.as_mut().and_then(|kept| kept.as_mut().ok());
+        let kept = own.kept.as_mut().and_then(|kept| kept.as_mut().ok());
+        let mut kept = kept.filter(|_| !own.machine.has_final_answer());
         if (self.exchange.poll_drain(kept.as_deref_mut(), false, cx)).is_pending() {
             let clock = &*own.route.shared.clock;
             let start = || clock.sleep_until(after(self.now, DRAIN_TIME), SleepKind::Cleanup);

@@ -1,6 +1,6 @@
 use std::marker::PhantomData;
 use std::sync::Arc;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll};
 
 use http::{Request, Response};
 
@@ -66,7 +66,7 @@ impl<B, P, Res: Wire<B>, E> Exchange<Res, E> for HttpExchange<B, P> {
             },
             repeatable: request.repeatable,
             hedgeable: request.repeatable && !request.tunnels() && !request.body.has_factory(),
-            lost_body: request.body.why_lost(),
+            cannot_resend: request.body.why_lost(),
         }
     }
 
@@ -116,25 +116,28 @@ impl<B, P, Res: Wire<B>, E> Exchange<Res, E> for HttpExchange<B, P> {
         cx: &mut Context<'_>,
     ) -> Poll<()> {
         let (request, route) = (&self.request, &*self.request.route);
+        let mut progress = Poll::Ready(());
         if received.unread != Unread::Nothing {
             // A gRPC reply's headers commit the call, and its stream may never end.
             let reads_body = !request.grpc && !request.tunnels();
-            ready!(poll_further(route.settings(), reads_body, received, cx));
-            if let Err(error) = &received.result {
-                let (libraries, seen) = (route.layer.libraries, request.evidence(number));
-                received.classified = classify_error(&**error, route.settings(), libraries, seen);
-            }
-            received.unread = Unread::Nothing;
+            progress = poll_further(route.settings(), reads_body, received, cx);
         }
         let result = &mut received.classified;
-        if let (Ok(response), true) = (&received.result, result.verdict != Verdict::Success) {
-            result.inner_decided = response.extensions().get().is_some_and(Report::is_final);
-            hint::read(response.headers(), route.core.shared.clock.wall(), result);
-            if request.grpc {
-                grpc::read_pushback(response.headers(), result);
+        match &received.result {
+            Err(error) if received.unread != Unread::Nothing => {
+                let (libraries, seen) = (route.layer.libraries, request.evidence(number));
+                *result = classify_error(&**error, route.settings(), libraries, seen);
             }
+            Ok(response) if result.verdict != Verdict::Success => {
+                result.inner_decided = response.extensions().get().is_some_and(Report::is_final);
+                hint::read(response.headers(), route.core.shared.clock.wall(), result);
+                if request.grpc {
+                    grpc::read_pushback(response.headers(), result);
+                }
+            }
+            _ => {}
         }
-        Poll::Ready(())
+        progress.map(|()| received.unread = Unread::Nothing)
     }
 
     fn fail(&mut self, number: u32, result: &mut Classified, to: Destination) {
@@ -142,7 +145,7 @@ impl<B, P, Res: Wire<B>, E> Exchange<Res, E> for HttpExchange<B, P> {
         // The client's future has been dropped, so it will not send the request now.
         let unconnected =
             request.inner == Inner::Hyper && trace.is_some_and(Trace::awaits_connection);
-        if result.cut_off.is_some() && unconnected && request.route.sends_once(request.inner) {
+        if result.cut_off && unconnected && request.route.sends_once(request.inner) {
             result.verdict = Verdict::NotApplied;
         }
         (request.body.recording()).inspect(|recording| recording.demote(number));
@@ -155,6 +158,7 @@ impl<B, P, Res: Wire<B>, E> Exchange<Res, E> for HttpExchange<B, P> {
             connection.retire();
         }
         self.request.failed_on_connection = failed;
+        self.request.possibly_applied |= result.verdict != Verdict::NotApplied;
         // A 5xx may come from a gateway whose upstream is still at work.
         if matches!(result.answer, Answer::Status(..500)) || result.verdict == Verdict::NotApplied {
             self.request.unsettled = self.request.unsettled.saturating_sub(1);
@@ -187,7 +191,7 @@ impl<B, P, Res: Wire<B>, E> Exchange<Res, E> for HttpExchange<B, P> {
     }
 
     fn claim(&mut self, number: u32, role: Role) -> Result<(), Abort> {
-        self.request.body.claim(number, role)
+        self.request.claim(number, role)
     }
 
     fn build(&mut self, sending: &Sending) -> Option<Res::Request> {

@@ -15,11 +15,11 @@ use super::route::HttpRoute;
 use super::trace::{Guard, Trace};
 use super::{classify_response, grpc, safety};
 use crate::destination::Destination;
-use crate::driver::Edited;
+use crate::driver::{Abort, Edited};
 use crate::machine::Sending;
 use crate::policy::HookFuture;
 use crate::rare::Rare;
-use crate::report::Attempt;
+use crate::report::{Attempt, Role, StopReason};
 use crate::time::earlier;
 
 /// What a request says of itself.
@@ -28,6 +28,8 @@ pub(crate) struct Options {
     pub idempotent: Option<bool>,
     pub deadline: Option<Duration>,
     pub factory: Option<BodyFactory>,
+    /// The hash of its own budget key.
+    pub budget_key: Option<u64>,
 }
 
 #[derive(Default)]
@@ -51,6 +53,7 @@ pub(super) struct KeptRequest<B> {
     pub unsettled: u8,
     /// Whether the last failure may have been the fault of its connection.
     pub failed_on_connection: bool,
+    pub possibly_applied: bool,
     /// The trace of the latest attempt, if it has one.
     trace: Option<Arc<Trace>>,
     /// Whether that attempt went on after the inner service may have consumed its request.
@@ -107,6 +110,7 @@ impl<B: RequestBody> KeptRequest<B> {
             grpc,
             unsettled: 1,
             failed_on_connection: false,
+            possibly_applied: false,
             trace,
             outlived_request: false,
         }
@@ -139,7 +143,26 @@ impl<B> KeptRequest<B> {
         }
         let authority = extras.edit.as_ref().and_then(|edit| edit.uri.authority());
         let authority = authority.filter(|_| self.inner != Inner::Handlers);
-        Poll::Ready(Ok(authority.map(|to| Destination::authority(to.as_str()))))
+        let to = authority.map(|to| Destination::authority(to.as_str()));
+        Poll::Ready(Ok(to.map(|to| to.keyed(extras.options.budget_key))))
+    }
+
+    /// Secures the body for an attempt, unless the hook has made that an unsafe repeat.
+    pub(super) fn claim(&mut self, number: u32, role: Role) -> Result<(), Abort> {
+        if let Some(edit) = self.extras.0.as_ref().and_then(|e| e.edit.as_deref()) {
+            let is_repeat =
+                self.possibly_applied && self.head.method() == Some(edit.method.as_str());
+            if (is_repeat || role == Role::Hedge) && !self.stays_repeatable(edit) {
+                return Err((StopReason::Unsafe, None));
+            }
+        }
+        self.body.claim(number, role)
+    }
+
+    fn stays_repeatable(&self, edit: &Parts) -> bool {
+        let own = self.extras.0.as_ref().and_then(|e| e.options.idempotent);
+        let (method, headers, key) = (&edit.method, &edit.headers, self.generated_key);
+        own.unwrap_or_else(|| self.route.is_repeatable(method, headers, self.grpc, key))
     }
 
     /// Drops what was prepared for the next attempt.
@@ -153,10 +176,7 @@ impl<B> KeptRequest<B> {
     /// The next attempt, from the hook's edit if there is one.
     pub(super) fn build(&mut self, sending: &Sending) -> Option<Request<B>> {
         if let Some(edit) = self.extras.0.as_mut().and_then(|extras| extras.edit.take()) {
-            let own = self.extras.0.as_ref().and_then(|e| e.options.idempotent);
-            let (method, headers, key) = (&edit.method, &edit.headers, self.generated_key);
-            let by_route = || self.route.is_repeatable(method, headers, self.grpc, key);
-            self.repeatable &= own.unwrap_or_else(by_route);
+            self.repeatable &= self.stays_repeatable(&edit);
             self.head = Head::copy(&Request::from_parts(*edit, ()));
         }
         let mut head = self.head.rebuild()?;

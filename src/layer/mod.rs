@@ -1,5 +1,6 @@
 //! What users stack: the layer, its service, closures and settings for one request.
 
+mod advice;
 mod closure;
 mod handle;
 mod overrides;
@@ -7,6 +8,7 @@ mod retry_layer;
 mod service;
 mod table;
 
+pub use advice::{Reusable, TakesHttp};
 pub use closure::Work;
 pub use handle::RoutesHandle;
 pub use overrides::Override;

@@ -1,3 +1,4 @@
+use std::hash::{BuildHasher, Hash};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -44,6 +45,13 @@ impl Override {
     /// Uses this deadline in place of the policy's.
     pub fn deadline(mut self, deadline: Duration) -> Self {
         self.options.deadline = Some(deadline);
+        self
+    }
+
+    /// Gives the request the budget and the cooldown of `key` at its destination, so that one
+    /// tenant's failures cost the others nothing. Only a hash of the key is kept.
+    pub fn budget_key(mut self, key: impl Hash) -> Self {
+        self.options.budget_key = Some(foldhash::quality::FixedState::default().hash_one(key));
         self
     }
 

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use arc_swap::ArcSwap;
 use tower::Layer;
 
+use super::advice::Reusable;
 use super::handle::RoutesHandle;
 use super::service::{Client, Retry};
 use super::table::{LayerSettings, Table};
@@ -128,9 +129,7 @@ impl<P> RetryLayer<P> {
     }
 }
 
-// Each request keeps a clone of the service for its retries. rustc quotes the line below.
-#[rustfmt::skip]
-impl<S: Clone, P: Clone> Layer<S> for RetryLayer<P> { // Not Clone? Put `BufferLayer` inside.
+impl<S: Reusable, P: Clone> Layer<S> for RetryLayer<P> {
     type Service = Retry<S, P>;
 
     fn layer(&self, inner: S) -> Retry<S, P> {

@@ -11,6 +11,7 @@ use http::{Request, Response};
 use http_body::Body;
 use tower::Service;
 
+use super::advice::TakesHttp;
 use super::table::Table;
 use crate::destination::Destination;
 use crate::driver::{Exchange, ResponseFuture, impl_future};
@@ -119,16 +120,10 @@ pub(crate) fn reset<S: Clone>(service: &mut S) {
     *service = service.clone();
 }
 
-#[rustfmt::skip]
-impl<S, B, R> Service<Request<B>> for Retry<S, Client> // Not HTTP? Use `RetryLayer::plain`.
-where
-    S: Service<Request<B>, Response = Response<R>, Error: Into<BoxError>> + Clone,
-    B: RequestBody,
-    R: Body<Data = Bytes>,
-{
-    type Response = Response<ResponseBody<R>>;
+impl<S: TakesHttp<B> + Clone, B: RequestBody> Service<Request<B>> for Retry<S, Client> {
+    type Response = Response<ResponseBody<S::Body>>;
     type Error = Error;
-    type Future = ResponseFuture<S, S::Future, HttpExchange<B, Client>, Self::Response>;
+    type Future = ResponseFuture<S, S::Call, HttpExchange<B, Client>, Self::Response>;
 
     #[inline]
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {

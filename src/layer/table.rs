@@ -74,12 +74,12 @@ impl Table {
             Some(authority) if !serves => Destination::authority(authority.as_str()),
             _ => *own_destination,
         };
-        let (route, options) = if request.extensions().is_empty() {
-            (route.clone(), None)
-        } else {
-            self.apply_override(route, request.extensions())
-        };
-        (route, destination, options)
+        if request.extensions().is_empty() {
+            return (route.clone(), destination, None);
+        }
+        let (route, options) = self.apply_override(route, request.extensions());
+        let key = options.as_ref().and_then(|options| options.budget_key);
+        (route, destination.keyed(key), options)
     }
 
     fn apply_override(

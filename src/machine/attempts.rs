@@ -67,15 +67,20 @@ impl Attempts {
         self.running.push((attempt.number, now, to));
     }
 
+    /// When the running attempt `number` began, if that was noted.
+    pub(super) fn began(&self, number: u32) -> Option<Instant> {
+        let (_, began, _) = self.running.iter().find(|running| running.0 == number)?;
+        (number > 1 || !self.first_untimed).then_some(*began)
+    }
+
     /// Ends attempt `number`, with no `result` if it was dropped.
     pub(super) fn end(&mut self, number: u32, result: Option<&Classified>, now: Instant) {
-        let index = self.running.iter().position(|running| running.0 == number);
-        let began = index.map(|index| self.running.remove(index).1);
+        let began = self.began(number);
+        self.running.retain(|running| running.0 != number);
         self.running.shrink_to_fit();
         if let Some(attempt) = self.history.get_mut(number as usize - 1) {
             attempt.verdict = result.map(|result| result.verdict);
             attempt.answer = result.map_or(Answer::Unanswered, |result| result.answer);
-            let began = began.filter(|_| number > 1 || !self.first_untimed);
             attempt.duration = began.map(|began| now.saturating_duration_since(began));
         }
     }

@@ -38,8 +38,8 @@ pub(crate) struct Facts {
     /// Whether it may be sent again after it possibly took effect.
     pub repeatable: bool,
     pub hedgeable: bool,
-    /// Why its body cannot be sent again, if so.
-    pub lost_body: Option<StopReason>,
+    /// Why it cannot be sent again, such as a body that is lost.
+    pub cannot_resend: Option<StopReason>,
 }
 
 /// What the user's hook can do to the request.
@@ -47,6 +47,7 @@ pub(crate) struct Facts {
 pub(crate) enum Hook {
     #[default]
     None,
+    /// There may be one, and it cannot change the destination.
     Edits,
     /// It can also send the request to another destination.
     MayMove,
@@ -67,8 +68,10 @@ pub(crate) struct Classified {
     pub refused: bool,
     /// Whether a retry layer inside the attempt has given up.
     pub inner_decided: bool,
-    /// `Some` if our own timeout cut the attempt off, with whether a layer inside was retrying.
-    pub cut_off: Option<bool>,
+    /// Whether one is still retrying.
+    pub inner_is_retrying: bool,
+    /// Whether our own timeout cut the attempt off.
+    pub cut_off: bool,
 }
 
 impl Classified {
@@ -83,7 +86,8 @@ impl Classified {
             hint: Duration::ZERO,
             refused: false,
             inner_decided: false,
-            cut_off: None,
+            inner_is_retrying: false,
+            cut_off: false,
         }
     }
 

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::attempts::Attempts;
 use super::message::{Classified, Facts, Hook, Sending, Step};
-use crate::destination::{Admission, Ask, Destination, Ending, Room};
+use crate::destination::{Admission, Ask, Destination, Ending, Retry, Waits};
 use crate::policy::{Limit, Policy, Progress};
 use crate::report::{Answer, Attempt, ErrorKind, Report, Role, StopReason, Verdict};
 use crate::time::{Random, SleepKind, after, earlier};
@@ -43,8 +43,8 @@ enum Next {
     /// The hook is running, to say where it goes.
     Locate,
     Admit,
-    /// It waits for a token.
-    Queued,
+    /// It waits in its destination's line. If time runs out there, this is the reason.
+    Queued(StopReason),
     /// It has been admitted, and the hook is running.
     Edit,
     Claim,
@@ -53,19 +53,27 @@ enum Next {
     Stop(StopReason),
 }
 
+/// What a destination has said of the next retry. The greater is the stricter.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Hint {
+    NotBefore(Instant),
+    Never,
+}
+
 #[derive(Default)]
 struct Notes {
     /// The request's deadline, if that is not its policy's.
     deadline: Option<Duration>,
     hook: Hook,
-    /// For each destination that has given a hint, the earliest retry. `None` means never.
-    hints: Vec<(Destination, Option<Instant>)>,
+    hints: Vec<(Destination, Hint)>,
     last_hint: Option<Duration>,
     /// The wait before the first attempt.
     cooldown: Duration,
     /// Since when the next attempt has waited for a token, and when it asks again at the latest.
     queued_since: Option<Instant>,
     queued_until: Option<Instant>,
+    /// If nobody gets an answer, the next attempt waits until then.
+    saved_until: Option<Instant>,
     /// When the hook ran for the next attempt, and whether it may run once more.
     edited: Option<(Instant, bool)>,
 }
@@ -93,7 +101,7 @@ impl Machine {
 
     pub(crate) fn poll(&mut self, now: Instant) -> Step {
         let (role, late) = (self.attempts.next_role(), self.allows(now).err());
-        let locates = self.hook() == Hook::MayMove && self.needs_edit(None);
+        let locates = self.hook() == Hook::MayMove && self.hook_has_yet_to_run();
         let timed_out = self.cutoff().filter(|(_, due)| *due <= now);
         match (self.next, timed_out, late) {
             (Next::Stop(reason), ..) => return Step::Stop(reason),
@@ -117,7 +125,8 @@ impl Machine {
                 self.next = Next::Send;
                 return Step::Claim(self.next_number(), role);
             }
-            (Next::Queued, _, Some(_)) => self.on_abort(now, StopReason::BudgetEmpty),
+            (Next::Queued(StopReason::Deadline), _, Some(late)) => self.on_abort(now, late),
+            (Next::Queued(reason), _, Some(_)) => self.on_abort(now, reason),
             (next, _, Some(late)) if role != Role::First || next == Next::Send => {
                 self.on_abort(now, late)
             }
@@ -126,7 +135,7 @@ impl Machine {
             (Next::Locate | Next::Edit, ..) => {
                 return (self.previous()).map_or(Step::Sleep, |p| Step::Edit(*p));
             }
-            (Next::Admit | Next::Queued, ..) => return Step::Admit(self.ask()),
+            (Next::Admit | Next::Queued(_), ..) => return Step::Admit(self.ask()),
             (Next::Send, ..) => return Step::Send,
         }
         self.poll(now)
@@ -139,7 +148,7 @@ impl Machine {
         let (due, kind) = match self.next {
             Next::Wait(due) if self.attempts.running.is_empty() => (Some(due), SleepKind::Wait),
             Next::Wait(due) => (Some(due), SleepKind::Timeout),
-            Next::Queued => (earlier(queued_until, deadline), SleepKind::Wait),
+            Next::Queued(_) => (earlier(queued_until, deadline), SleepKind::Wait),
             Next::Locate | Next::Edit | Next::Send => (deadline, SleepKind::Timeout),
             _ => (None, SleepKind::Timeout),
         };
@@ -160,11 +169,13 @@ impl Machine {
         let veto = match result.cut_off {
             _ if result.verdict == Verdict::Success => None,
             _ if result.inner_decided => Some(StopReason::InnerLayer),
-            _ if facts.lost_body == Some(StopReason::BodyFailed) => facts.lost_body,
-            Some(_) if out_of_time && self.hint() != Some(None) => Some(StopReason::TotalTimeout),
+            _ if facts.cannot_resend == Some(StopReason::BodyFailed) => facts.cannot_resend,
+            true if out_of_time && self.hint() != Some(Hint::Never) => {
+                Some(StopReason::TotalTimeout)
+            }
             // Another attempt would make the inner layer start its retries over.
-            Some(inner_is_retrying) => inner_is_retrying.then_some(StopReason::InnerLayer),
-            None => None,
+            true => result.inner_is_retrying.then_some(StopReason::InnerLayer),
+            false => None,
         };
         if veto == Some(StopReason::BodyFailed) {
             result.verdict = Verdict::Permanent;
@@ -177,11 +188,17 @@ impl Machine {
         let hint = (!result.hint.is_zero()).then(|| after(now, result.hint));
         let ending = Ending {
             healthy: result.healthy,
-            cool_until: hint.filter(|_| settings.cooldown && fits),
+            failed: result.verdict.is_transient().then_some(number),
+            began: self.attempts.began(number),
+            hint: result.hint,
+            cools: hint.is_some() && settings.cooldown && fits,
         };
         if result.refused || hint.is_some() {
             let (from, notes) = (self.origin_of(number).0, self.notes());
-            notes.hints.push((from, hint.filter(|_| !result.refused)));
+            let until = hint.filter(|_| !result.refused);
+            notes
+                .hints
+                .push((from, until.map_or(Hint::Never, Hint::NotBefore)));
             notes.last_hint = hint.map(|_| result.hint).or(notes.last_hint);
         }
         self.attempts.end(number, Some(&result), now);
@@ -200,30 +217,46 @@ impl Machine {
     }
 
     /// Asks the policy what follows a round that failed. Returns the backoff, if one has begun.
-    /// `room` is what the budget said of the round's last attempt.
+    /// `refusal` says whether the destination would refuse a retry now.
     pub(crate) fn decide(
         &mut self,
         now: Instant,
         facts: &Facts,
-        room: Room,
+        refusal: impl FnOnce(Retry) -> Option<StopReason>,
         draw: &Random,
     ) -> Option<Duration> {
         // What binds only this destination must wait until the hook has said where the retry goes.
         let stays = self.hook() != Hook::MayMove;
-        let hint = self.hint().filter(|_| stays);
-        let refusal = (hint == Some(None)).then_some(StopReason::ServerRefused);
+        let (count, settings) = (self.attempts.count(), self.policy.settings());
+        let (hint, refused) = match self
+            .hint()
+            .filter(|_| stays || count >= settings.max_attempts)
+        {
+            Some(Hint::NotBefore(until)) => (until.saturating_duration_since(now), None),
+            Some(Hint::Never) => (Duration::ZERO, Some(StopReason::ServerRefused)),
+            None => (Duration::ZERO, None),
+        };
         let progress = Progress {
             attempts: self.attempts.count(),
             verdict: self.attempts.best()?.verdict?,
             elapsed: self.elapsed(now),
             repeatable: facts.repeatable,
-            veto: self.attempts.veto.or(refusal),
-            hint: hint.flatten().unwrap_or(now).saturating_duration_since(now),
+            veto: self.attempts.veto.or(refused),
+            hint,
             limit: self.limit(),
         };
-        let no_room = (stays && !room.admits(self.ask())).then_some(StopReason::BudgetEmpty);
-        let delay = self.policy.settings().delay(&progress, draw());
-        let delay = delay.and_then(|delay| facts.lost_body.or(no_room).map_or(Ok(delay), Err));
+        let draw = draw();
+        let saving = settings.saving(&progress, self.attempts.best()?.answer, draw);
+        let delay = settings.delay(&progress, draw);
+        if delay.is_ok_and(|delay| saving > delay) {
+            self.notes().saved_until = Some(after(now, saving));
+        }
+        let obstacle = || {
+            facts
+                .cannot_resend
+                .or_else(|| refusal(stays.then(|| self.retry())?))
+        };
+        let delay = delay.and_then(|delay| obstacle().map_or(Ok(delay), Err));
         self.wait(now, delay)
     }
 
@@ -237,13 +270,13 @@ impl Machine {
     ) -> Option<Duration> {
         let moved = to.is_some_and(|to| to != self.destination);
         self.destination = to.unwrap_or(self.destination);
-        self.notes().edited = Some((now, self.needs_edit(None)));
+        self.notes().edited = Some((now, self.hook_has_yet_to_run()));
         match (self.hint(), self.attempts.next_role()) {
             _ if self.next == Next::Edit && !moved => self.next = Next::Claim,
-            (Some(None), _) | (Some(_), Role::Hedge) => {
+            (Some(Hint::Never), _) | (Some(_), Role::Hedge) => {
                 self.on_abort(now, StopReason::ServerRefused)
             }
-            (Some(Some(until)), _) if until > now => return self.obey(now, until, draw),
+            (Some(Hint::NotBefore(until)), _) if until > now => return self.obey(now, until, draw),
             _ => self.next = Next::Admit,
         }
         None
@@ -253,21 +286,24 @@ impl Machine {
         match (admission, self.attempts.next_role()) {
             (Admission::Granted, _) => {
                 self.leave_queue(now);
-                let edits = self.hook() != Hook::None && self.needs_edit(Some(now));
+                let edits = self.hook() != Hook::None
+                    && (self.hook_has_yet_to_run() || self.edit_is_stale(now));
                 self.next = if edits { Next::Edit } else { Next::Claim };
             }
-            (Admission::Queued(most), _) => {
+            (Admission::Queued(reason, most), _) => {
                 self.notes().queued_since.get_or_insert(now);
-                self.notes().queued_until = most.map(|most| after(now, most));
-                self.next = Next::Queued;
+                self.notes().queued_until = Some(after(now, most));
+                self.next = Next::Queued(reason);
             }
-            (Admission::Refused, _) | (_, Role::Hedge) => {
-                self.on_abort(now, StopReason::BudgetEmpty)
-            }
+            (Admission::Refused(reason), _) => self.on_abort(now, reason),
+            (_, Role::Hedge) => self.on_abort(now, StopReason::ServerRefused),
             (Admission::Cooling(until), role) => {
-                // A first attempt that cannot wait is sent.
-                if self.obey(now, until, draw).is_none() && role == Role::First {
-                    self.next = Next::Claim;
+                self.leave_queue(now);
+                match (self.obey(now, until, draw), role) {
+                    // A first attempt that cannot wait is sent.
+                    (None, Role::First) => self.next = Next::Claim,
+                    (None, _) => self.notes().last_hint = Some(until - now),
+                    _ => {}
                 }
             }
         }
@@ -293,7 +329,7 @@ impl Machine {
         self.attempts.begin(self.destination, now);
         if let Some(notes) = &mut self.notes {
             notes.hints.retain(|(from, _)| *from != self.destination);
-            notes.edited = None;
+            (notes.edited, notes.saved_until) = (None, None);
         }
         let due = hedge_after.map(|delay| after(now, delay));
         self.next = (due.filter(|due| self.allows(*due).is_ok())).map_or(Next::None, Next::Wait);
@@ -332,6 +368,11 @@ impl Machine {
         }
     }
 
+    /// Whether the result that is kept for the caller is one that no retry would follow.
+    pub(crate) fn has_final_answer(&self) -> bool {
+        (self.attempts.best()).is_some_and(|best| best.verdict == Some(Verdict::Permanent))
+    }
+
     pub(crate) fn next_number(&self) -> u32 {
         self.attempts.count().saturating_add(1)
     }
@@ -359,31 +400,54 @@ impl Machine {
         report
     }
 
-    /// A retry that the server asked for may wait for a token until its deadline, if that wait ends.
     fn ask(&self) -> Ask {
-        let refills = (self.policy.settings().budget).is_some_and(|b| b.per_second > 0.0);
         match self.attempts.next_role() {
             Role::First => Ask::First,
-            Role::Retry if self.hint().is_some() && (refills || self.limit().is_some()) => {
-                Ask::Invited
-            }
-            Role::Retry => Ask::Retry,
+            Role::Retry => Ask::Retry(self.retry()),
             Role::Hedge => Ask::Hedge,
         }
     }
 
-    /// Whether the hook has yet to run for the next attempt, or what it did is stale by `now`.
-    fn needs_edit(&self, now: Option<Instant>) -> bool {
-        let is_stale = |(at, may_rerun)| may_rerun && now > Some(after(at, EDIT_LASTS));
-        let edited = self.notes.as_ref().and_then(|notes| notes.edited);
-        self.attempts.count() > 0 && edited.is_none_or(is_stale)
+    /// The next attempt as its destination sees it.
+    fn retry(&self) -> Retry {
+        let (settings, best) = (self.policy.settings(), self.attempts.best());
+        let cooldown = self.notes.as_ref().map(|notes| notes.cooldown);
+        let first = [
+            cooldown,
+            self.attempts.get(1).and_then(|first| first.duration),
+        ];
+        let first_took = first.into_iter().flatten().sum();
+        // An invited retry may wait for as long as it takes, provided that the wait has an end.
+        let ends = self.limit().is_some() || settings.budget.is_some_and(|b| b.per_second > 0.0);
+        Retry {
+            attempts: self.attempts.count(),
+            failing_since: after(self.began, first_took),
+            ride_out: settings.ride_out,
+            saw_restart: best.is_some_and(|best| settings.saw_restart(best.answer)),
+            saved_until: self.notes.as_ref().and_then(|notes| notes.saved_until),
+            has_own_schedule: settings.schedule_is_set,
+            waits: match self.hint() {
+                _ if settings.is_endless(self.limit()) => Waits::Forever,
+                Some(_) if ends => Waits::UntilDeadline,
+                _ => Waits::AsBudgeted,
+            },
+        }
     }
 
-    /// The earliest retry that the next attempt's destination allows, if it has given a hint.
-    fn hint(&self) -> Option<Option<Instant>> {
+    fn hook_has_yet_to_run(&self) -> bool {
+        self.attempts.count() > 0 && self.notes.as_ref().is_none_or(|n| n.edited.is_none())
+    }
+
+    fn edit_is_stale(&self, now: Instant) -> bool {
+        let edited = self.notes.as_ref().and_then(|notes| notes.edited);
+        edited.is_some_and(|(at, may_rerun)| may_rerun && now > after(at, EDIT_LASTS))
+    }
+
+    /// The strictest hint of the next attempt's destination.
+    fn hint(&self) -> Option<Hint> {
         let hints = self.notes.as_ref()?.hints.iter();
-        let own = hints.filter_map(|(from, until)| (*from == self.destination).then_some(*until));
-        own.reduce(|one, other| Some(one?.max(other?)))
+        let own = hints.filter_map(|(from, hint)| (*from == self.destination).then_some(*hint));
+        own.max()
     }
 
     /// Waits `until` then, as a server has asked, or gives up if that does not fit the deadline.

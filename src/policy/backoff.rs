@@ -74,6 +74,14 @@ impl Backoff {
         floor + share(delay - floor, draw)
     }
 
+    /// `wait`, jittered downward by at most `most`.
+    pub(crate) fn below(&self, wait: Duration, most: Duration, draw: f64) -> Duration {
+        match self.jitter {
+            Jitter::None => wait,
+            _ => wait - most + share(most, draw),
+        }
+    }
+
     /// A wait that the server asked for, jittered upward by at most a fifth, and by at most half
     /// of the `slack` between it and the deadline.
     pub(crate) fn above(&self, hint: Duration, slack: Duration, draw: f64) -> Duration {

@@ -3,15 +3,15 @@ use std::time::Duration;
 /// The token bucket that keeps retries from feeding an outage. Each destination has its own,
 /// shared by the routes that have the same settings.
 ///
-/// A retry takes a token, and gets it back if the destination answers it properly. So retries that
-/// work are free, and failed ones never exceed
-/// `tokens + per_second × seconds + per_answer × healthy answers`. First attempts are never refused.
+/// A retry takes a token, and gets it back if it works. So only retries that fail are paid for.
+/// First attempts are never refused. The defaults suit one process or a thousand; to wait longer for
+/// a restart, set [`ride_out`](crate::PolicyBuilder::ride_out) and leave these alone.
 ///
 /// ```
 /// use tower_reprise::{Budget, Policy};
 ///
-/// let one_of_many_replicas = Budget::default().tokens(4).per_second(0.2);
-/// let policy = Policy::builder().budget(one_of_many_replicas).build()?;
+/// let generous = Budget::default().tokens(50).per_answer(0.5);
+/// let policy = Policy::builder().budget(generous).build()?;
 /// # Ok::<(), tower_reprise::BuildError>(())
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -22,46 +22,57 @@ pub struct Budget {
     pub(crate) per_second: f64,
     pub(crate) patience: Duration,
     pub(crate) max_waiters: usize,
+    /// What the user has set is held to exactly.
+    pub(crate) tokens_is_set: bool,
+    pub(crate) per_second_is_set: bool,
+    pub(crate) patience_is_set: bool,
 }
 
 impl Default for Budget {
     fn default() -> Self {
         Self {
-            tokens: 20,
-            per_answer: 0.15,
-            per_second: 1.0,
-            patience: Duration::from_secs(5),
-            max_waiters: 4096,
+            tokens: 5,
+            per_answer: 0.2,
+            per_second: 0.05,
+            patience: Duration::from_secs(3),
+            max_waiters: 16_384,
+            tokens_is_set: false,
+            per_second_is_set: false,
+            patience_is_set: false,
         }
     }
 }
 
 impl Budget {
-    /// How many tokens a full bucket holds. Default 20.
-    pub fn tokens(self, tokens: u32) -> Self {
-        Self { tokens, ..self }
+    /// How many tokens a full bucket holds. By default it starts with 5, answers can raise that to 20,
+    /// and a later retry leaves the last token to a first one.
+    pub fn tokens(mut self, tokens: u32) -> Self {
+        (self.tokens, self.tokens_is_set) = (tokens, true);
+        self
     }
 
-    /// Tokens gained for each answer that is not a transient failure. Default 0.15.
+    /// Tokens gained for each answer that is not a transient failure. Default 0.2.
     pub fn per_answer(self, per_answer: f64) -> Self {
         Self { per_answer, ..self }
     }
 
-    /// Tokens gained each second, which is how often a dead host is probed. Default 1.
-    pub fn per_second(self, per_second: f64) -> Self {
-        Self { per_second, ..self }
+    /// Tokens gained each second. A fleet gains this for each of its processes. Default 0.05,
+    /// and then a probe of a silent destination may go without a token.
+    pub fn per_second(mut self, per_second: f64) -> Self {
+        (self.per_second, self.per_second_is_set) = (per_second, true);
+        self
     }
 
-    /// How long after the bucket runs dry retries still wait for recovery. Default 5 s.
-    pub fn patience(self, patience: Duration) -> Self {
-        Self { patience, ..self }
+    /// How long after the bucket runs dry retries still wait for a token. Default 3 s. If you set
+    /// it, it is also the default of [`ride_out`](crate::PolicyBuilder::ride_out).
+    pub fn patience(mut self, patience: Duration) -> Self {
+        (self.patience, self.patience_is_set) = (patience, true);
+        self
     }
 
-    /// How many retries may wait for a token at once. Default 4,096.
-    pub fn max_waiters(self, max_waiters: usize) -> Self {
-        Self {
-            max_waiters,
-            ..self
-        }
+    /// How many retries may wait for one destination at once. Default 16,384.
+    pub fn max_waiters(mut self, max_waiters: usize) -> Self {
+        self.max_waiters = max_waiters;
+        self
     }
 }

@@ -1,7 +1,7 @@
 use std::time::{Duration, Instant};
 
 use super::settings::Settings;
-use crate::report::{StopReason, Verdict};
+use crate::report::{Answer, ErrorKind, StopReason, Verdict};
 use crate::time::{after, earlier};
 
 /// What follows an attempt.
@@ -61,6 +61,35 @@ impl Settings {
         Ok(delay)
     }
 
+    /// Whether a request that got `answer` waits for its destination to come back. An answer that is
+    /// not understood counts only if the user has asked for that wait.
+    pub(crate) fn saw_restart(&self, answer: Answer) -> bool {
+        let is_unknown = matches!(answer, Answer::Value | Answer::Error(ErrorKind::Other));
+        answer.is_like_restart() || (is_unknown && self.ride_out_is_set)
+    }
+
+    /// How long a request that is alone saves its next attempt, so that its last comes as `ride_out`
+    /// ends. Its first two retries are not saved unless they are among its last two. Each of these
+    /// waits is twice the one before.
+    pub(crate) fn saving(&self, progress: &Progress, answer: Answer, draw: f64) -> Duration {
+        let left = self.max_attempts.saturating_sub(progress.attempts);
+        let spreads = self.saw_restart(answer) && (self.ride_out_is_set || !self.schedule_is_set);
+        if !spreads || !(1..32).contains(&left) || (progress.attempts <= 2 && left > 2) {
+            return Duration::ZERO;
+        }
+        let latest = progress.limit.map_or(Duration::MAX, |l| l.at - l.at / 10);
+        let remaining = self.ride_out.min(latest).saturating_sub(progress.elapsed);
+        let wait = remaining / ((1 << left) - 1);
+        // The last wait is cut little, or the request would not ride out all that was promised.
+        self.backoff
+            .below(wait, if left == 1 { wait / 32 } else { wait / 2 }, draw)
+    }
+
+    /// Whether nothing but a success or a lasting failure ends a request with this `limit`.
+    pub(crate) fn is_endless(&self, limit: Option<Limit>) -> bool {
+        limit.is_none() && self.max_attempts >= 1_000_000
+    }
+
     /// Whether a further attempt, retry or hedge, may start `at` this time after the first.
     pub(crate) fn allows(
         &self,
@@ -113,15 +142,14 @@ impl Settings {
         earlier(total, own)
     }
 
-    /// The decision for a request that is safe to repeat, to a server that gave no hint.
-    pub(super) fn decide(
+    /// Where a request stands that is safe to repeat, to a server that gave no hint.
+    pub(super) fn plain_progress(
         &self,
         attempts: u32,
         verdict: Verdict,
         elapsed: Duration,
-        draw: f64,
-    ) -> Decision {
-        let progress = Progress {
+    ) -> Progress {
+        Progress {
             attempts,
             verdict,
             elapsed,
@@ -129,7 +157,6 @@ impl Settings {
             veto: None,
             hint: Duration::ZERO,
             limit: self.limit(self.deadline),
-        };
-        (self.delay(&progress, draw)).map_or_else(Decision::Stop, Decision::Retry)
+        }
     }
 }

@@ -21,12 +21,20 @@ type BodyClassifier = dyn Fn(StatusCode, &HeaderMap, &[u8]) -> Option<Verdict> +
 type ErrorClassifier = dyn Fn(&(dyn StdError + 'static)) -> Option<Verdict> + Send + Sync;
 type Hook = dyn Fn(Parts, Attempt) -> HookFuture<Parts> + Send + Sync;
 
+const RIDE_OUT: Duration = Duration::from_secs(15);
+const DEADLINE: Duration = Duration::from_secs(30);
+
 /// The builder's method of the same name says what each field means.
 #[derive(Clone, Debug)]
 pub(crate) struct Settings {
     pub max_attempts: u32,
     pub backoff: Backoff,
+    /// Whether the user has set the attempts or the delays.
+    pub schedule_is_set: bool,
+    pub ride_out: Duration,
+    pub ride_out_is_set: bool,
     pub deadline: Option<Duration>,
+    pub deadline_is_set: bool,
     pub attempt_timeout: Option<Duration>,
     pub total_timeout: Option<Duration>,
     pub hedge: Option<Hedge>,
@@ -58,7 +66,11 @@ impl Default for Settings {
                 cap: None,
                 jitter: Jitter::Equal,
             },
-            deadline: Some(Duration::from_secs(30)),
+            schedule_is_set: false,
+            ride_out: RIDE_OUT,
+            ride_out_is_set: false,
+            deadline: Some(DEADLINE),
+            deadline_is_set: false,
             attempt_timeout: None,
             total_timeout: None,
             hedge: None,
@@ -114,25 +126,25 @@ impl PolicyBuilder {
     /// The most attempts for one request, the first and any hedges included. Default 5.
     pub fn max_attempts(mut self, attempts: u32) -> Self {
         self.settings.max_attempts = attempts;
-        self
+        self.with_own_schedule()
     }
 
     /// The delay after the first failure. Default 200 ms. Zero yields without a timer.
     pub fn base(mut self, base: Duration) -> Self {
         (self.settings.backoff.base, self.settings.backoff.custom) = (base, None);
-        self
+        self.with_own_schedule()
     }
 
     /// How much each delay grows over the one before. Default 2.
     pub fn factor(mut self, factor: f64) -> Self {
         (self.settings.backoff.factor, self.settings.backoff.custom) = (factor, None);
-        self
+        self.with_own_schedule()
     }
 
     /// The longest delay, unless a server asks for more. Default 10 s, or the base if that is longer.
     pub fn cap(mut self, cap: Duration) -> Self {
         self.settings.backoff.cap = Some(cap);
-        self
+        self.with_own_schedule()
     }
 
     /// The same delay after every failure, before jitter.
@@ -144,7 +156,7 @@ impl PolicyBuilder {
     /// [`cap`](Self::cap) that you set.
     pub fn delay_fn(mut self, delay: impl Fn(u32) -> Duration + Send + Sync + 'static) -> Self {
         self.settings.backoff.custom = Some(UserFn(Arc::new(delay)));
-        self
+        self.with_own_schedule()
     }
 
     /// How delays are spread, after the cap. Default [`Jitter::Equal`].
@@ -153,10 +165,23 @@ impl PolicyBuilder {
         self
     }
 
+    /// How long requests wait for a destination that is away: it gives nobody a healthy answer, and
+    /// fails as in a restart. Past that, failures return at once until it answers. Default 15 s.
+    ///
+    /// A request that is alone spreads its last attempts over this time. If you set its attempts or
+    /// its delays, it does so only if you set this as well. Zero turns all this waiting off.
+    pub fn ride_out(mut self, ride_out: Duration) -> Self {
+        (self.settings.ride_out, self.settings.ride_out_is_set) = (ride_out, true);
+        if !self.settings.deadline_is_set {
+            self.settings.deadline = Some(DEADLINE.max(ride_out.saturating_mul(2)));
+        }
+        self
+    }
+
     /// No attempt starts this long after the first, or later. It cuts off nothing that is in
-    /// flight. Default 30 s.
+    /// flight. Default 30 s, or twice [`ride_out`](Self::ride_out) if that is longer.
     pub fn deadline(mut self, deadline: impl Into<Option<Duration>>) -> Self {
-        self.settings.deadline = deadline.into();
+        (self.settings.deadline, self.settings.deadline_is_set) = (deadline.into(), true);
         self
     }
 
@@ -183,6 +208,10 @@ impl PolicyBuilder {
     /// multiply the load on a failing destination by `max_attempts`.
     pub fn budget(mut self, budget: impl Into<Option<Budget>>) -> Self {
         self.settings.budget = budget.into();
+        if !self.settings.ride_out_is_set {
+            let own = self.settings.budget.filter(|budget| budget.patience_is_set);
+            self.settings.ride_out = own.map_or(RIDE_OUT, |budget| budget.patience);
+        }
         self
     }
 
@@ -296,7 +325,8 @@ impl PolicyBuilder {
     }
 
     /// Runs before each retry or hedge of an HTTP request, with its head and the attempt before.
-    /// The head it returns is used from then on; an error ends the request.
+    /// The head it returns is used from then on. An error ends the request, or for a hedge only
+    /// calls that off. It does not run for closures.
     ///
     /// On a client it may change the host, so it runs after the backoff and before any wait for that
     /// host's hint or budget. If that wait is longer than 5 s, it runs once more from the same head.
@@ -331,6 +361,11 @@ impl PolicyBuilder {
 }
 
 impl PolicyBuilder {
+    fn with_own_schedule(mut self) -> Self {
+        self.settings.schedule_is_set = true;
+        self
+    }
+
     /// Finds the first setting that is not valid.
     pub(super) fn check(&self) -> Result<(), BuildError> {
         fn require<T: std::fmt::Debug>(

@@ -1,8 +1,7 @@
 use std::time::Duration;
 
-use super::decision::Decision;
 use super::settings::Settings;
-use crate::report::{Outcome, Verdict};
+use crate::report::{Answer, Outcome};
 
 /// Keeps the list of delays in memory when a policy retries without end.
 const MOST_ATTEMPTS: u32 = 1_000_000;
@@ -37,22 +36,23 @@ pub enum SimulateError {
     TooLong,
 }
 
-/// Runs `settings` over instant attempts with these verdicts, the last of which repeats.
-pub(crate) fn simulate(
-    settings: &Settings,
-    verdicts: &[Verdict],
-) -> Result<Simulation, SimulateError> {
-    let last = verdicts.last().ok_or(SimulateError::Empty)?;
+/// Runs `settings` over instant attempts with these statuses, the last of which repeats.
+pub(crate) fn simulate(settings: &Settings, statuses: &[u16]) -> Result<Simulation, SimulateError> {
+    let last = statuses.last().ok_or(SimulateError::Empty)?;
     let mut delays = Vec::new();
     let mut elapsed = Duration::ZERO;
     for attempts in 1..=MOST_ATTEMPTS {
-        let verdict = *verdicts.get(delays.len()).unwrap_or(last);
-        match settings.decide(attempts, verdict, elapsed, 1.0) {
-            Decision::Retry(delay) => {
-                elapsed = elapsed.saturating_add(delay);
-                delays.push(round(settings.backoff.nominal(attempts).1));
+        let status = *statuses.get(delays.len()).unwrap_or(last);
+        let progress =
+            settings.plain_progress(attempts, settings.statuses.classify(status), elapsed);
+        match settings.delay(&progress, 1.0) {
+            Ok(delay) => {
+                let saving = settings.saving(&progress, Answer::Status(status), 1.0);
+                elapsed = elapsed.saturating_add(delay.max(saving));
+                let nominal = settings.backoff.nominal(attempts).1;
+                delays.push(round(nominal.max(saving.as_secs_f64())));
             }
-            Decision::Stop(reason) => {
+            Err(reason) => {
                 return Ok(Simulation {
                     attempts,
                     total_wait: round(delays.iter().fold(0.0, |sum, delay| sum + delay)),

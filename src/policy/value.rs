@@ -12,7 +12,8 @@ use crate::report::Verdict;
 /// budget's tokens lives in the layer.
 ///
 /// The default makes up to 5 attempts within 30 s, backing off from 200 ms, on 429, any 5xx and
-/// transient transport errors, and only where repeating the request is safe.
+/// transient transport errors, and only where repeating the request is safe. It waits up to 15 s for a
+/// destination that is restarting.
 ///
 /// ```
 /// use std::time::Duration;
@@ -59,13 +60,14 @@ impl Policy {
 
     /// What follows when attempt number `attempt` of a request that is safe to repeat ends with
     /// `verdict`, `elapsed` after the first began. `draw`, from 0 to 1, places the delay within
-    /// its jitter; 1 gives the longest.
+    /// its jitter; 1 gives the longest. This is the backoff, without any wait for `ride_out`.
     pub fn decide(&self, attempt: u32, verdict: Verdict, elapsed: Duration, draw: f64) -> Decision {
-        self.0.decide(attempt, verdict, elapsed, draw)
+        let progress = self.0.plain_progress(attempt, verdict, elapsed);
+        (self.0.delay(&progress, draw)).map_or_else(Decision::Stop, Decision::Retry)
     }
 
     /// What the policy does when a request that is safe to repeat gets these statuses, the last of
-    /// which repeats. Attempts take no time, and there is no jitter and no budget.
+    /// which repeats. The request is alone, attempts take no time, and there is no jitter and no budget.
     ///
     /// ```
     /// let run = tower_reprise::Policy::default().simulate(&[503, 503, 200])?;
@@ -74,8 +76,7 @@ impl Policy {
     /// ```
     pub fn simulate(&self, statuses: &[u16]) -> Result<Simulation, SimulateError> {
         Statuses::new(statuses.iter().copied()).map_err(SimulateError::Status)?;
-        let verdicts: Vec<_> = statuses.iter().map(|s| self.classify(*s)).collect();
-        simulate(&self.0, &verdicts)
+        simulate(&self.0, statuses)
     }
 }
 

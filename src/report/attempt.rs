@@ -83,6 +83,17 @@ pub enum Answer {
 }
 
 impl Answer {
+    /// Whether a destination that is restarting fails in this way.
+    pub(crate) fn is_like_restart(self) -> bool {
+        use ErrorKind::{Connect, Dns, Refused, Reset, Tls};
+        matches!(
+            self,
+            Self::Status(502..=504)
+                | Self::Grpc(14)
+                | Self::Error(Connect | Dns | Tls | Refused | Reset)
+        )
+    }
+
     /// Whether the connection may be the cause, if this is a transient failure.
     pub(crate) fn may_blame_connection(self) -> bool {
         match self {

@@ -116,7 +116,9 @@ impl Report {
         use StopReason::*;
         match self.stop {
             Succeeded | Permanent | BodyFailed | Unreported => false,
-            BudgetEmpty | HintTooLong | ServerRefused | Unsafe | InnerLayer => true,
+            BudgetEmpty | DestinationDown | TooManyWaiting => true,
+            HintTooLong | ServerRefused | Unsafe | InnerLayer => true,
+            Deadline | TotalTimeout if !self.total_wait().is_zero() => true,
             _ => self.attempts() > 1,
         }
     }

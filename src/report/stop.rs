@@ -19,8 +19,12 @@ named_enum! {
         HintTooLong = "hint_too_long",
         /// The server asked not to be retried.
         ServerRefused = "server_refused",
-        /// The destination's budget had no token.
+        /// Failed retries or hedges have used up the destination's tokens.
         BudgetEmpty = "budget_empty",
+        /// The destination gave nobody a healthy answer for as long as the request could wait.
+        DestinationDown = "destination_down",
+        /// The budget's `max_waiters` were already waiting for the destination.
+        TooManyWaiting = "too_many_waiting",
         /// The request body outgrew the replay limits.
         BodyTooLarge = "body_too_large",
         /// The request body's source, or its factory, failed.
@@ -66,8 +70,13 @@ impl fmt::Display for StopReason {
                  send again after the report's hint",
             Self::ServerRefused => "the server asked for no retries (with a header such as `x-should-retry: false`, or \
                  gRPC pushback); only the server can change that",
-            Self::BudgetEmpty => "too many retries to this destination have failed, so its budget is empty; it \
-                 refills as the destination recovers, or raise the `budget`'s `tokens` or `patience`",
+            Self::BudgetEmpty => "failed retries or hedges have emptied this destination's budget; it refills as \
+                 the destination answers, or raise the `budget`'s `per_answer` or `patience`",
+            Self::DestinationDown => "the destination has given no request a healthy answer for as long as this one \
+                 could wait; retries resume when it does, or raise `ride_out` and any `deadline` (after a \
+                 failure such as a 500, the `budget`'s `patience`)",
+            Self::TooManyWaiting => "too many retries are already waiting for this destination; raise the `budget`'s \
+                 `max_waiters`",
             Self::BodyTooLarge => "the request body outgrew the replay memory and cannot be sent again; raise \
                  `replay_limit` or `with_replay_memory`, or give the `Override` a `body_factory`",
             Self::BodyFailed => "the request body could not be read, so there is nothing whole to send; fix its \

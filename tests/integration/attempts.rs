@@ -470,10 +470,15 @@ async fn a_service_that_failed_to_become_ready_for_a_hedge_is_not_used_again() {
     };
     let inner = strict(script([status(503).after(secs(2))]), once);
     let client = layer(exact().hedge(tower_reprise::Hedge::After(secs(1)))).layer(inner);
-    let error = client.oneshot(get()).await.unwrap_err();
+    let response = client.oneshot(get()).await.unwrap();
+    let report = response.report();
     assert_eq!(
-        (error.report().attempts(), error.report().stop_reason()),
-        (1, StopReason::NotReady)
+        (
+            response.status().as_u16(),
+            report.attempts(),
+            report.stop_reason()
+        ),
+        (503, 1, StopReason::NotReady)
     );
 }
 

@@ -3,7 +3,7 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use tokio::time::{Instant, sleep};
 use tower_reprise::testing::Step;
-use tower_reprise::{Budget, PolicyBuilder, RetryLayer, StopReason};
+use tower_reprise::{Budget, Override, PolicyBuilder, RetryLayer, StopReason};
 
 use crate::rig::*;
 
@@ -15,8 +15,18 @@ pub fn still(tokens: u32) -> Budget {
         .patience(Duration::ZERO)
 }
 
+/// A bucket that gains a token each second, and is waited for for 5 s.
+fn small(tokens: u32) -> Budget {
+    still(tokens).per_second(1.0).patience(secs(5))
+}
+
+/// Only the bucket limits these retries: they do not wait for an answer.
+fn by_tokens(budget: Budget) -> PolicyBuilder {
+    exact().budget(budget).ride_out(Duration::ZERO)
+}
+
 fn greedy(budget: Budget) -> PolicyBuilder {
-    exact().constant(ms(1)).max_attempts(10_000).budget(budget)
+    by_tokens(budget).constant(ms(1)).max_attempts(10_000)
 }
 
 /// Spends what `uri`'s bucket holds on failed retries, and counts them.
@@ -93,12 +103,12 @@ async fn each_authority_has_a_bucket_that_clones_share() {
 
 #[tokio::test(start_paused = true)]
 async fn a_dry_bucket_is_waited_for_and_then_failures_return_at_once() {
-    let layer = layer(exact().budget(Budget::default().tokens(1).per_second(0.0)));
+    let layer = layer(by_tokens(small(1).per_second(0.0)));
     let start = Instant::now();
     let (outcome, report) = send(&layer, &script([503]), get()).await;
     assert_eq!(
         (report.delays(), start.elapsed()),
-        (vec![ms(200), ms(5400)], ms(5600))
+        (vec![ms(200), secs(5)], ms(5200))
     );
     assert_eq!(
         (outcome.unwrap().status().as_u16(), report.stop_reason()),
@@ -131,11 +141,7 @@ async fn the_dry_spell_ends_when_the_bucket_is_half_full() {
 
 #[tokio::test(start_paused = true)]
 async fn waiters_are_admitted_in_order_by_time_and_then_by_each_success() {
-    let layer = layer(
-        exact()
-            .constant(ms(100))
-            .budget(Budget::default().tokens(1).per_answer(0.0)),
-    );
+    let layer = layer(by_tokens(small(1).per_answer(0.0)).constant(ms(100)));
     let slow = status(200).after(ms(10));
     let first = [status(503), status(503), slow.clone()];
     let scripts = [&first[..], &first[1..], &first[1..]].map(|steps| script(steps.to_vec()));
@@ -151,12 +157,12 @@ async fn an_invited_retry_waits_for_its_token_until_the_deadline() {
         (0.1, None, 3, 11),
         (0.0, Some(secs(30)), 2, 30),
         // No token would ever come, and no deadline.
-        (0.0, None, 2, 7),
+        (0.0, None, 2, 6),
     ] {
-        let budget = Budget::default().tokens(1).per_second(per_second);
+        let budget = small(1).per_second(per_second);
         let hinted = || status(429).header("retry-after", "1");
         let start = Instant::now();
-        let policy = exact().deadline(deadline).budget(budget);
+        let policy = by_tokens(budget).deadline(deadline);
         let (outcome, report, _) = play(policy, [hinted(), hinted(), status(200)], get()).await;
         assert_eq!(
             (report.attempts(), start.elapsed().as_secs()),
@@ -207,11 +213,7 @@ async fn cancelling_returns_a_token_only_if_its_attempt_had_not_started() {
 
 #[tokio::test(start_paused = true)]
 async fn a_cancelled_waiter_leaves_the_watch_to_the_next() {
-    let layer = layer(
-        exact()
-            .constant(ms(100))
-            .budget(Budget::default().tokens(1)),
-    );
+    let layer = layer(by_tokens(small(1)).constant(ms(100)));
     let cancelled = tokio::spawn(send(&layer, &script([503]), get()));
     sleep(ms(300)).await;
     let script = script([503, 200]);
@@ -228,12 +230,11 @@ async fn other_settings_have_a_bucket_of_their_own() {
     for (budget, retries) in [
         (still(50), 50),
         (still(50), 0),
-        (still(50).per_answer(0.2), 50),
+        (still(50).per_answer(0.3), 50),
     ] {
         let mut bulk = get();
         let policy = greedy(budget).build().unwrap();
-        bulk.extensions_mut()
-            .insert(tower_reprise::Override::new().policy(policy));
+        bulk.extensions_mut().insert(Override::new().policy(policy));
         assert_eq!(
             send(&layer, &script([503]), bulk).await.1.attempts() - 1,
             retries
@@ -284,7 +285,7 @@ async fn a_full_ledger_forgets_a_quarter_and_keeps_those_that_are_busy_dry_or_wa
             let patient = once(still(1).patience(secs(9))).build().unwrap();
             request
                 .extensions_mut()
-                .insert(tower_reprise::Override::new().policy(patient));
+                .insert(Override::new().policy(patient));
             waiters.push(tokio::spawn(send(&layer, &script([503]), request)));
         }
     }
@@ -319,7 +320,7 @@ async fn a_full_ledger_first_forgets_the_buckets_that_have_refilled() {
     flood(&layer, 0..3000).await;
     // These have been used more than the later ones.
     flood(&layer, 0..3000).await;
-    sleep(secs(20)).await;
+    sleep(secs(30)).await;
     flood(&layer, 3000..10_500).await;
     for host in 3000..3100 {
         assert_eq!(
@@ -339,13 +340,47 @@ async fn the_first_waiter_sleeps_just_until_the_next_token() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn by_default_a_dead_host_leaves_the_others_their_retries() {
-    let layer = layer(exact().constant(ms(1)).max_attempts(100).deadline(ms(500)));
-    assert_eq!(
-        [
-            spend(&layer, HOST).await,
-            spend(&layer, "http://other.test/").await
-        ],
-        [20, 20]
+async fn by_default_a_dead_host_or_tenant_leaves_the_others_their_retries() {
+    let layer = layer(tower_reprise::Policy::builder());
+    let attempts = async |uri, key: Option<&str>| {
+        let mut request = request("GET", uri, "");
+        key.map(|key| {
+            request
+                .extensions_mut()
+                .insert(Override::new().budget_key(key))
+        });
+        send(&layer, &script([429]), request).await.1.attempts()
+    };
+    for (uri, key) in [
+        (HOST, None),
+        ("http://other.test/", None),
+        (HOST, Some("a")),
+        (HOST, Some("b")),
+    ] {
+        assert_eq!(attempts(uri, key).await, 5, "{uri} {key:?}");
+        assert_eq!(attempts(uri, key).await, 2, "{uri} {key:?}");
+        assert_eq!(attempts(uri, key).await, 1, "{uri} {key:?}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_cooldown_is_for_one_budget_key_and_reaches_a_retry_that_waits_for_a_token() {
+    let layer = layer(by_tokens(small(1)).max_attempts(2).cooldown(true));
+    spend(&layer, HOST).await;
+    let (waits, cools) = (script([503, 200]), status(429).header("retry-after", "20"));
+    let cools = script([cools.after(ms(300))]);
+    let other_tenant = async {
+        sleep(secs(1)).await;
+        let mut request = get();
+        request
+            .extensions_mut()
+            .insert(Override::new().budget_key(7));
+        send(&layer, &script([200]), request).await.1.total_wait()
+    };
+    let ended = tokio::join!(
+        send(&layer, &waits, get()),
+        send(&layer, &cools, post()),
+        other_tenant
     );
+    assert_eq!((waits.times(), ended.2), (vec![ms(0), ms(20_300)], ms(0)));
 }

@@ -13,10 +13,14 @@ fn load(text: &str) -> Result<Routes, BoxError> {
 #[track_caller]
 fn assert_policy(routes: &Routes, uri: &str, expected: PolicyBuilder) {
     let (_, found) = routes.find(&request("GET", uri, ""));
-    assert_eq!(
-        format!("{found:#?}"),
-        format!("{:#?}", expected.build().unwrap())
-    );
+    assert_eq!(values(found), values(&expected.build().unwrap()));
+}
+
+/// A policy's settings, whether the user has set them or they are defaults.
+fn values(policy: &Policy) -> Vec<String> {
+    let text = format!("{policy:#?}");
+    let lines = text.lines().filter(|line| !line.contains("_is_set"));
+    lines.map(String::from).collect()
 }
 
 #[test]
@@ -37,6 +41,11 @@ fn a_file_in_the_first_format_means_what_it_did() {
     );
     assert_policy(&routes, "/search/x", Policy::builder());
     assert_policy(&load("").unwrap(), "/", Policy::builder());
+    let (_, default) = routes.find(&get());
+    assert_eq!(
+        default.simulate(&[503]).unwrap().delays,
+        [0.2, 0.4, 0.8, 1.6]
+    );
 }
 
 #[test]
@@ -297,7 +306,8 @@ fn each_default_that_the_manual_gives_as_a_value_is_the_default() {
     for (key, default) in documented_keys() {
         if let ["", value, ""] = default.split('`').collect::<Vec<_>>()[..] {
             let routes = load(&format!("[default]\n{key} = {value}")).unwrap();
-            assert_policy(&routes, "/", Policy::builder());
+            let ride_out = secs(if key == "budget.patience" { 3 } else { 15 });
+            assert_policy(&routes, "/", Policy::builder().ride_out(ride_out));
             checked += 1;
         }
     }

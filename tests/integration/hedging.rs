@@ -53,6 +53,7 @@ async fn the_first_success_wins_and_the_losers_are_dropped() {
 
 #[tokio::test(start_paused = true)]
 async fn a_fast_failure_never_beats_a_slow_success() {
+    let roomy = tower_reprise::Budget::default().tokens(20);
     for (failure, attempts) in [
         (status(503), 5),
         (Step::refuse(), 5),
@@ -61,7 +62,8 @@ async fn a_fast_failure_never_beats_a_slow_success() {
         (status(503).header("retry-after", "9"), 2),
         (status(503).header("x-should-retry", "false"), 2),
     ] {
-        let (outcome, report, _) = play(hedged(), [slow(200, 1000), failure], get()).await;
+        let (outcome, report, _) =
+            play(hedged().budget(roomy), [slow(200, 1000), failure], get()).await;
         assert_eq!(
             (outcome.unwrap().status().as_u16(), report.attempts()),
             (200, attempts)
@@ -176,4 +178,12 @@ async fn a_percentile_rises_with_the_successes_that_were_hedged_and_ignores_fail
         }
     }
     assert_eq!((attempts[232], attempts[296]), (2, 1));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_firm_answer_stays_whole_while_another_attempt_runs() {
+    let page = noise(200_000, 0);
+    let steps = [slow(503, 5000), status(404).body(page.clone())];
+    let (outcome, ..) = play(hedged(), steps, get()).await;
+    assert_eq!(read(outcome.unwrap()).await, page);
 }

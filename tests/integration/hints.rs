@@ -230,3 +230,24 @@ async fn a_cooldown_belongs_to_the_host_that_the_hook_moved_to() {
         );
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_hint_holds_while_a_classifier_waits_for_the_body() {
+    use tower::{Layer, Service};
+    let slow_page = tower::service_fn(|_| async {
+        let frame = futures_util::FutureExt::map(tokio::time::sleep(secs(2)), |()| data("x"));
+        let body = http_body_util::StreamBody::new(futures_util::stream::once(frame));
+        let response = http::Response::builder().status(429);
+        response.header("retry-after", "20").body(body)
+    });
+    let reads = || exact().classify_body(100, |_, _, _| None);
+    let hedged = reads().hedge(tower_reprise::Hedge::After(ms(50)));
+    for policy in [reads().attempt_timeout(secs(1)), hedged] {
+        let (_, report) = layer(policy)
+            .layer(slow_page)
+            .call(get())
+            .with_report()
+            .await;
+        assert_eq!((report.attempts(), report.delays()), (2, vec![secs(20)]));
+    }
+}

@@ -385,7 +385,7 @@ proptest! {
         prop_assert_eq!(probe(&layer, &clock, exact().max_attempts(2).budget(None), largest), 1);
         // So is every token that no failed retry spent; a place left in line would swallow one.
         if settings.countable {
-            let greedy = exact().max_attempts(99).budget(settings.budget);
+            let greedy = exact().max_attempts(99).budget(settings.budget).ride_out(Duration::ZERO);
             prop_assert_eq!(probe(&layer, &clock, greedy, Body::empty()) + spent, settings.tokens);
         }
     }

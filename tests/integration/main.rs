@@ -18,6 +18,7 @@ mod plain;
 mod proof;
 mod recycling;
 mod responses;
+mod ride_out;
 mod rig;
 mod routes;
 mod safety;

@@ -93,7 +93,7 @@ async fn a_closure_runs_again_only_when_that_is_declared_safe() {
         (exact().sends_once(true), ConnectionReset, 1),
         (exact().idempotent(true), ConnectionReset, 5),
     ] {
-        let (layer, calls) = (layer(policy), Cell::new(0));
+        let (layer, calls) = (layer(policy.budget(None)), Cell::new(0));
         let work = async || {
             calls.set(calls.get() + 1);
             Err::<(), _>(io::Error::from(kind))

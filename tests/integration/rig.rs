@@ -28,9 +28,9 @@ pub const fn secs(seconds: u64) -> Duration {
     Duration::from_secs(seconds)
 }
 
-/// The defaults, without jitter.
+/// The default attempts and backoff, followed exactly: with no jitter, and not spread over `ride_out`.
 pub fn exact() -> PolicyBuilder {
-    Policy::builder().jitter(Jitter::None)
+    Policy::builder().max_attempts(5).jitter(Jitter::None)
 }
 
 pub fn layer(policy: PolicyBuilder) -> RetryLayer {

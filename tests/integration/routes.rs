@@ -214,7 +214,7 @@ async fn a_handle_reaches_every_layer_that_came_from_the_same_one() {
     let early = original.handle();
     let derived = original.clone().with_seed(1);
     for (handle, attempts) in [(early, 2), (derived.handle(), 3)] {
-        handle.replace(exact().max_attempts(attempts).build().unwrap());
+        handle.replace(exact().max_attempts(attempts).budget(None).build().unwrap());
         for layer in [&original, &derived, &derived.clone().mark_exhausted()] {
             let (_, report) = send(layer, &script([503]), get()).await;
             assert_eq!(report.attempts(), attempts);

@@ -196,3 +196,21 @@ async fn a_failure_that_an_earlier_attempt_may_have_caused_says_so() {
         assert_eq!(text.contains("another attempt may have taken effect"), says);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_hook_that_removes_the_key_cannot_repeat_what_may_have_run() {
+    let strips = exact().before_retry(|mut head, _| async {
+        head.headers.remove(KEY.0);
+        Ok(head)
+    });
+    let hedged = strips.clone().hedge(tower_reprise::Hedge::After(ms(50)));
+    for (policy, first, attempts) in [
+        (strips.clone(), status(503), 1),
+        (hedged, status(200).after(secs(1)), 1),
+        (strips, Step::refuse(), 2),
+    ] {
+        let keyed = with_header(post(), KEY.0, KEY.1);
+        let (_, report, _) = play(policy, [first, status(503)], keyed).await;
+        assert_eq!(report.attempts(), attempts);
+    }
+}

@@ -186,7 +186,7 @@ fn a_draw_out_of_range_stays_within_the_jitter() {
 
 #[tokio::test(start_paused = true)]
 async fn clones_of_a_layer_count_and_jitter_apart() {
-    let (layer, script) = (layer(Policy::builder()), script([503]));
+    let (layer, script) = (layer(Policy::builder().budget(None)), script([503]));
     let sends = (0..3).map(|_| send(&layer.clone(), &script, get()));
     let reports = futures_util::future::join_all(sends).await;
     assert!(reports.iter().all(|(_, report)| report.attempts() == 5));

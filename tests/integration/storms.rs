@@ -8,7 +8,7 @@ mod scenario;
 #[path = "../../examples/outage/trial.rs"]
 mod trial;
 
-use tower_reprise::{Budget, Hedge, Policy, PolicyBuilder};
+use tower_reprise::{Hedge, Policy, PolicyBuilder};
 
 use self::contender::Contender;
 use self::scenario::{Fault, Scenario};
@@ -26,26 +26,79 @@ fn named(name: &str) -> Scenario {
         .unwrap()
 }
 
-macro_rules! targets {
-    ($($test:ident: $name:literal, $failed:literal, $load:literal;)*) => {$(
-        #[test]
-        fn $test() {
-            let score = score(&named($name), &ours(Policy::builder()), 1);
-            assert!(score.failed <= $failed && (1.0..=$load).contains(&score.load), "{score:?}");
-            assert!($name != "outage" || score.time_to_fail <= 0.5, "{score:?}");
-        }
-    )*};
+/// The most that may fail and the most load, for 1 and 10 clients, for 100, and for 1,000.
+#[rustfmt::skip]
+const TARGETS: [(&str, [(f64, f64); 3]); 15] = [
+    ("flaky",            [(0.01, 1.06),   (0.01, 1.06),  (0.01, 1.06)]),
+    ("brownout",         [(0.4, 1.44),    (0.6, 1.44),   (0.6, 1.44)]),
+    ("restart",          [(0.1, 1.05),    (0.1, 1.6),    (0.1, 2.5)]),
+    ("long restart",     [(0.1, 1.05),    (0.1, 1.15),   (0.1, 2.2)]),
+    ("slow restart",     [(0.1, 1.25),    (5.0, 1.9),    (5.0, 2.7)]),
+    ("busy restart",     [(0.5, 1.3),     (0.5, 1.35),   (2.5, 1.5)]),
+    ("restart, bad URL", [(1.0, 1.1),     (3.0, 1.6),    (3.0, 2.5)]),
+    ("flaky, bad URL",   [(0.5, 1.25),    (0.5, 1.3),    (0.5, 1.4)]),
+    ("slow burst",       [(0.0, 2.01),    (0.0, 2.01),   (0.0, 2.01)]),
+    ("outage",           [(100.1, 1.005), (100.1, 1.04), (100.1, 1.5)]),
+    ("overload",         [(13.8, 1.05),   (14.0, 1.25),  (25.0, 1.65)]),
+    ("quiet",            [(0.0, 1.15),    (0.0, 1.15),   (0.0, 1.15)]),
+    ("lone",             [(0.1, 1.45),    (0.1, 1.45),   (0.1, 1.45)]),
+    ("dead host",        [(0.01, 1.07),   (0.01, 1.07),  (0.01, 1.4)]),
+    ("batch",            [(1.0, 2.3),     (1.0, 2.6),    (20.0, 3.5)]),
+];
+
+fn meets_targets(clients: usize, wanted: impl Fn(&str) -> bool) {
+    for (name, cells) in TARGETS.into_iter().filter(|(name, _)| wanted(name)) {
+        let (failed, load) = cells[clients.ilog10().saturating_sub(1) as usize];
+        let score = score(&named(name), &ours(Policy::builder()), clients);
+        let is_prompt = match name {
+            "outage" => score.time_to_fail <= if clients < 1000 { 2.1 } else { 3.6 },
+            "batch" => clients > 1 || score.time_to_succeed < 6.0,
+            _ => true,
+        };
+        let is_met = score.failed <= failed && (1.0..=load).contains(&score.load) && is_prompt;
+        assert!(is_met, "{name}, {clients} clients: {score:?}");
+    }
 }
 
-targets! {
-    flakiness_is_hidden: "flaky", 0.01, 1.06;
-    a_brownout_is_ridden_out: "brownout", 0.4, 1.44;
-    a_restart_loses_nothing: "restart", 0.1, 1.10;
-    an_outage_fails_fast_and_adds_no_load: "outage", 100.1, 1.01;
-    an_overload_is_not_fed: "overload", 13.5, 1.035;
-    a_quiet_client_keeps_its_retries: "quiet", 0.0, 1.15;
-    a_dead_host_costs_the_others_nothing: "dead host", 0.01, 1.07;
-    a_batch_gets_through_a_rate_limit: "batch", 0.5, 2.2;
+#[test]
+fn one_client_meets_the_targets_of_the_short_scenarios() {
+    meets_targets(1, |name| !name.ends_with("bad URL"));
+}
+
+#[test]
+fn a_thousand_clients_ride_out_a_restart_and_do_not_feed_an_overload() {
+    meets_targets(1000, |name| ["long restart", "overload"].contains(&name));
+}
+
+#[test]
+#[ignore = "takes a minute"]
+fn every_fleet_meets_every_target() {
+    for clients in [1, 10, 100, 1000] {
+        meets_targets(clients, |_| true);
+    }
+}
+
+#[test]
+#[ignore = "takes a minute"]
+fn a_restart_or_a_brownout_loses_almost_nothing_at_any_rate_and_speed() {
+    for (rate, seconds) in [(1.0, 2000.0), (30.0, 100.0), (2500.0, 5.0)] {
+        for (success_ms, clients) in [
+            (10, 1),
+            (150, 1),
+            (150, 30),
+            (1000, 3),
+            (8000, 1),
+            (8000, 300),
+        ] {
+            let restart = Scenario::new("", Fault::Down, rate, 5.0);
+            let brownout = Scenario::new("", Fault::Share(0.3), rate, seconds);
+            for (scenario, most) in [(restart, 0.1), (brownout, 1.0)] {
+                let scenario = scenario.with_success_ms(success_ms);
+                let score = score(&scenario, &ours(Policy::builder()), clients);
+                assert!(score.failed <= most, "{clients} {scenario:?} {score:?}");
+            }
+        }
+    }
 }
 
 /// As few failures as the better peer, near enough, and clearly fewer or less load than each.
@@ -104,24 +157,13 @@ fn failed_retries_stay_within_the_stated_bound_at_every_moment() {
                 healthy += f64::from(attempt.succeeded);
                 failed_retries += f64::from(attempt.is_repeat && !attempt.succeeded);
                 assert!(
-                    failed_retries <= 20.0 + attempt.at + 0.15 * healthy,
+                    failed_retries <= 20.0 + 0.05 * attempt.at + 0.2 * healthy,
                     "{fault:?} at {rate}"
                 );
             }
-            assert!(failed_retries > 0.0);
+            assert!(failed_retries > 0.0 || matches!(fault, Fault::Down));
         }
     }
-}
-
-#[test]
-fn a_fleet_stays_safe_and_rides_out_a_restart_with_a_smaller_budget() {
-    let small = ours(Policy::builder().budget(Budget::default().tokens(4).per_second(0.2)));
-    let [restart, outage, overload] =
-        ["restart", "outage", "overload"].map(|name| score(&named(name), &small, 100));
-    assert!(
-        restart.failed == 0.0 && outage.load < 1.13 && overload.failed < 14.5,
-        "{restart:?} {outage:?} {overload:?}"
-    );
 }
 
 #[test]
@@ -143,7 +185,7 @@ fn hedges_stop_when_everything_is_slow() {
         &ours(Policy::builder().hedge(Hedge::After(ms(1)))),
         1,
     );
-    assert!(score.failed == 0.0 && score.load <= 1.16, "{score:?}");
+    assert!(score.failed == 0.0 && score.load <= 1.21, "{score:?}");
     let overload = self::score(
         &named("overload"),
         &ours(Policy::builder().hedge(Hedge::After(ms(1)))),

@@ -51,7 +51,7 @@ fn search(policy: tower_reprise::PolicyBuilder) -> RetryLayer {
 
 /// Its second retry must wait for a token.
 fn eventful() -> (RetryLayer, [Step; 3]) {
-    let policy = exact().budget(Budget::default().tokens(1).per_answer(0.0));
+    let policy = exact().budget(Budget::default().tokens(1).per_answer(0.0).per_second(1.0));
     (search(policy), [status(503), Step::refuse(), status(200)])
 }
 
@@ -194,7 +194,7 @@ async fn nothing_of_ours_shows_a_query_a_credential_a_header_or_a_body() {
     });
     let mut shown = String::new();
     let work = async {
-        let (layer, script) = (search(exact()), script([answer]));
+        let (layer, script) = (search(exact().budget(None)), script([answer]));
         let mut client = layer.layer(script.clone());
         let request = secret_request();
         shown += &format!(

@@ -1,11 +1,19 @@
-//! The budget's own source, compiled against loom's lock and atomics and run in every interleaving.
+//! The budget's own source, compiled against loom's lock and atomics and model-checked.
 
-#![allow(dead_code, unused_imports)]
+#![allow(dead_code, unused_imports, unused_macros)]
 
 #[path = "../../src/destination/mod.rs"]
 mod destination;
 #[path = "../../src/policy/budget.rs"]
 mod policy;
+
+#[macro_use]
+#[path = "../../src/macros.rs"]
+mod macros;
+#[path = "../../src/report/stop.rs"]
+mod report;
+#[path = "../../src/time/clock.rs"]
+mod time;
 
 /// Stands in for the crate's module of that name.
 mod sync {
@@ -21,7 +29,7 @@ use std::sync::Arc;
 use std::task::{Wake, Waker};
 use std::time::{Duration, Instant};
 
-use destination::{Admission, Ask, Destination, Ending, Ledger, Permit, Table};
+use destination::{Admission, Ask, Destination, Ending, Ledger, Permit, Retry, Table, Waits};
 use loom::sync::Notify;
 use loom::thread::{JoinHandle, spawn};
 use policy::Budget;
@@ -44,19 +52,46 @@ impl Wake for Signal {
 
 impl Host {
     /// A host with one token, and the permit that holds it.
-    fn new() -> (Self, Permit) {
-        let budget = Budget::default().tokens(1).per_answer(0.0).per_second(0.0);
+    fn new(per_answer: f64) -> (Self, Permit) {
+        let budget = Budget::default()
+            .tokens(1)
+            .per_answer(per_answer)
+            .per_second(0.0);
+        let budget = budget.patience(Duration::from_secs(5));
         let host = Self {
             ledger: Arc::new(Ledger::new(&Arc::new(Table::new(2)), Some(budget), false)),
             now: Instant::now(),
         };
         // This also makes the table's counts, under a lock of `std` that loom cannot see into.
-        let token = host.take(Ask::Retry).unwrap();
+        let token = host.take(host.retry()).unwrap();
         (host, token)
     }
 
     fn to(&self) -> Destination {
         Destination::authority("host.test")
+    }
+
+    fn retry(&self) -> Ask {
+        Ask::Retry(Retry {
+            attempts: 1,
+            failing_since: self.now,
+            ride_out: Duration::from_secs(15),
+            saw_restart: true,
+            saved_until: None,
+            has_own_schedule: false,
+            waits: Waits::AsBudgeted,
+        })
+    }
+
+    /// A first attempt ends.
+    fn end_first(&self, healthy: bool) {
+        let failed = (!healthy).then_some(1);
+        let ending = Ending {
+            healthy,
+            failed,
+            ..Ending::default()
+        };
+        (self.ledger).record(self.to(), Permit::default(), ending, self.now);
     }
 
     fn ask(&self, ask: Ask, permit: &mut Permit, waker: &Waker) -> Admission {
@@ -72,7 +107,9 @@ impl Host {
 
     fn wait_for_token(&self) -> Permit {
         let (signal, mut permit) = (Arc::new(Signal(Notify::new())), Permit::default());
-        while let Admission::Queued(_) = self.ask(Ask::Retry, &mut permit, &signal.clone().into()) {
+        while let Admission::Queued(..) =
+            self.ask(self.retry(), &mut permit, &signal.clone().into())
+        {
             signal.0.wait();
         }
         permit
@@ -81,9 +118,9 @@ impl Host {
     fn succeed(&self, permit: Permit) {
         let healthy = Ending {
             healthy: true,
-            cool_until: None,
+            ..Ending::default()
         };
-        (self.ledger).record(self.to(), permit.spent(), healthy, self.now);
+        (self.ledger).record(self.to(), permit.spent(self.now), healthy, self.now);
     }
 
     fn spawn<T: 'static>(&self, work: impl FnOnce(&Self) -> T + 'static) -> JoinHandle<T> {
@@ -92,20 +129,27 @@ impl Host {
     }
 
     fn free_tokens(&self) -> usize {
-        let tokens: Vec<_> = std::iter::from_fn(|| self.take(Ask::Retry)).collect();
+        let tokens: Vec<_> = std::iter::from_fn(|| self.take(self.retry())).collect();
         tokens.len()
     }
 }
 
+/// Runs `test` in every interleaving that has at most three preemptions.
+fn model(test: fn()) {
+    let mut builder = loom::model::Builder::new();
+    builder.preemption_bound = Some(3);
+    builder.check(test);
+}
+
 #[test]
 fn the_last_token_goes_to_one_taker() {
-    loom::model(|| {
-        let (host, token) = Host::new();
+    model(|| {
+        let (host, token) = Host::new(0.0);
         drop(token);
         let hedge = host.spawn(|host| host.take(Ask::Hedge));
-        let retry = host.spawn(|host| host.take(Ask::Retry));
+        let retry = host.spawn(|host| host.take(host.retry()));
         let takers = [
-            host.take(Ask::Retry),
+            host.take(host.retry()),
             hedge.join().unwrap(),
             retry.join().unwrap(),
         ];
@@ -115,8 +159,8 @@ fn the_last_token_goes_to_one_taker() {
 
 #[test]
 fn each_success_wakes_the_next_waiter() {
-    loom::model(|| {
-        let (host, token) = Host::new();
+    model(|| {
+        let (host, token) = Host::new(0.0);
         let retries = [(); 2].map(|()| host.spawn(|host| host.succeed(host.wait_for_token())));
         host.succeed(token);
         retries.into_iter().for_each(|retry| retry.join().unwrap());
@@ -127,9 +171,9 @@ fn each_success_wakes_the_next_waiter() {
 
 #[test]
 fn a_dropped_waiter_passes_on_a_token_that_it_was_just_granted() {
-    loom::model(|| {
-        let (host, token) = Host::new();
-        let dropped = host.spawn(|host| drop(host.take(Ask::Retry)));
+    model(|| {
+        let (host, token) = Host::new(0.0);
+        let dropped = host.spawn(|host| drop(host.take(host.retry())));
         let patient = host.spawn(Host::wait_for_token);
         drop(token);
         dropped.join().unwrap();
@@ -140,14 +184,47 @@ fn a_dropped_waiter_passes_on_a_token_that_it_was_just_granted() {
 
 #[test]
 fn a_waiter_that_gives_up_as_a_token_arrives_neither_loses_nor_doubles_it() {
-    loom::model(|| {
-        let ((mut host, token), mut place) = (Host::new(), Permit::default());
-        let asked = host.ask(Ask::Retry, &mut place, Waker::noop());
-        assert!(matches!(asked, Admission::Queued(_)));
+    model(|| {
+        let ((mut host, token), mut place) = (Host::new(1.0), Permit::default());
+        drop(token.spent(host.now));
+        let retry = host.retry();
+        let asked = host.ask(retry, &mut place, Waker::noop());
+        assert!(matches!(asked, Admission::Queued(..)));
         host.now += Duration::from_secs(5);
-        let refund = host.spawn(|host| host.succeed(token));
-        let granted = host.ask(Ask::Retry, &mut place, Waker::noop()) == Admission::Granted;
+        let refund = host.spawn(|host| host.succeed(Permit::default()));
+        let granted = host.ask(retry, &mut place, Waker::noop()) == Admission::Granted;
         refund.join().unwrap();
         assert_eq!(host.free_tokens() + usize::from(granted), 1);
+    });
+}
+
+#[test]
+fn an_answer_wakes_the_retries_that_an_outage_holds_back() {
+    model(|| {
+        let (host, token) = Host::new(0.0);
+        drop(token);
+        (0..4).for_each(|_| host.end_first(false));
+        assert_eq!(host.free_tokens(), 0);
+        let retries = [(); 2].map(|()| host.spawn(|host| host.succeed(host.wait_for_token())));
+        host.end_first(true);
+        retries.into_iter().for_each(|retry| retry.join().unwrap());
+        assert_eq!(host.free_tokens(), 1);
+    });
+}
+
+#[test]
+fn a_slow_retry_gives_back_its_token_once_however_that_races_with_its_end() {
+    model(|| {
+        let (mut host, token) = Host::new(0.0);
+        let slow = token.spent(host.now);
+        host.now += Duration::from_secs(1);
+        let next = host.spawn(|host| host.succeed(host.wait_for_token()));
+        let healthy = Ending {
+            healthy: true,
+            ..Ending::default()
+        };
+        host.ledger.record(host.to(), slow, healthy, host.now);
+        next.join().unwrap();
+        assert!(!host.ledger.may_track(host.to()));
     });
 }

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::{Classified, Facts, Hook, Machine, Step};
-use crate::destination::{Admission, Destination, Room};
+use crate::destination::{Admission, Destination};
 use crate::policy::{Jitter, Policy, PolicyBuilder};
 use crate::report::{Answer, ErrorKind, StopReason, Verdict};
 
@@ -88,17 +88,17 @@ impl Case {
                     see(&format!("cut #{number}"));
                     running.retain(|(_, other)| *other != number);
                     let mut result = Classified::failed(ErrorKind::Timeout);
-                    result.cut_off = Some(false);
+                    result.cut_off = true;
                     machine.on_result(now, number, result, facts);
                 }
-                Step::Decide => _ = machine.decide(now, facts, Room::Any, draw),
+                Step::Decide => _ = machine.decide(now, facts, |_| None, draw),
                 Step::Edit(_) => {
                     see("hook");
                     machine.on_edited(now, Some(Destination::authority(self.moves_to)), draw);
                 }
                 Step::Admit(_) => {
                     let admission = admissions.next().copied().unwrap_or(Admission::Granted);
-                    waits = matches!(admission, Admission::Queued(_));
+                    waits = matches!(admission, Admission::Queued(..));
                     machine.on_admission(now, admission, draw);
                 }
                 Step::Claim(..) | Step::Send => {
@@ -146,7 +146,7 @@ fn retries_and_the_reasons_to_stop() {
         (as_post(case([(10, unsent), after(10, 503)])), "110 retry, 120 unsafe #2"),
         (flagged(|result| result.refused = true), "10 server_refused #1"),
         (flagged(|result| result.inner_decided = true), "10 inner_layer #1"),
-        (failing().with(|case| case.facts.lost_body = lost), "10 body_too_large #1"),
+        (failing().with(|case| case.facts.cannot_resend = lost), "10 body_too_large #1"),
     ]);
 }
 
@@ -172,7 +172,9 @@ fn time_limits_and_hints() {
 #[test]
 fn hedges() {
     let hedged = |results: &[_]| case(results).with(|case| case.hedge_after = Some(ms(50)));
-    let refused = |case: Case| case.with(|case| case.admissions = vec![Admission::Refused]);
+    let refused = |case: Case| {
+        case.with(|case| case.admissions = vec![Admission::Refused(StopReason::BudgetEmpty)])
+    };
     #[rustfmt::skip]
     check([
         (hedged(&[after(40, 200)]), "40 succeeded #1"),
@@ -192,14 +194,14 @@ fn the_destination_and_the_hook() {
         let case = case([after(10, 503), after(10, 200)]);
         case.with(|case| case.admissions = vec![admission])
     };
-    let queued = |millis| told(Admission::Queued(Some(ms(millis))));
+    let queued = |millis| told(Admission::Queued(StopReason::DestinationDown, ms(millis)));
     let hooked = |case: Case, hook, to| case.with(|c| (c.facts.hook, c.moves_to) = (hook, to));
     let asks_for = |hint| case([hinted(hint), after(10, 200)]);
     #[rustfmt::skip]
     check([
-        (told(Admission::Refused), "110 budget_empty #1"),
+        (told(Admission::Refused(StopReason::BudgetEmpty)), "110 budget_empty #1"),
         (queued(1_000), "1110 retry, 1120 succeeded #2"),
-        (told(Admission::Queued(None)), "30000 budget_empty #1"),
+        (queued(60_000), "30000 destination_down #1"),
         (hooked(queued(1_000), Hook::Edits, "first"), "1110 hook, 1110 retry, 1120 succeeded #2"),
         (hooked(queued(1_000), Hook::MayMove, "first"), "110 hook, 1110 retry, 1120 succeeded #2"),
         (hooked(queued(6_000), Hook::MayMove, "first"), "110 hook, 6110 hook, 6110 retry, 6120 succeeded #2"),
