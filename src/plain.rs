@@ -107,7 +107,7 @@ impl<Req: Clone, C, H> PlainExchange<Req, C, H> {
     #[inline]
     pub(crate) fn new(route: Arc<Route>, request: &Req, plain: Plain<C, H>) -> Self {
         Self {
-            request: route.settings().resends().then(|| request.clone()),
+            request: route.resends.then(|| request.clone()),
             route,
             plain,
             cut_off: false,

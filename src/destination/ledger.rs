@@ -16,7 +16,7 @@ use crate::time::after;
 pub(crate) struct Ledger {
     table: Arc<Table>,
     budget: Option<Budget>,
-    cooldown: bool,
+    pub cooldown: bool,
     /// Sets the buckets of this budget apart, since one debt cannot be measured against two sizes.
     variant: u64,
 }

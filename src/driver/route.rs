@@ -42,6 +42,8 @@ pub(crate) struct Route {
     override_latencies: Mutex<Vec<(f64, Arc<Latency>)>>,
     /// The most that anything here wants to know of a first-try success.
     interest: Option<Interest>,
+    /// Whether a request may have to be sent later or again, and so must be kept.
+    pub resends: bool,
     /// Whether a timeout or a hedge may interrupt a first attempt.
     pub(super) interrupts: bool,
     /// Whether anything depends on when the first attempt began.
@@ -66,6 +68,7 @@ impl Route {
             interest: interests.reduce(Interest::and),
             is_timed: interrupts || settings.cooldown || settings.deadline.is_some(),
             override_latencies: Mutex::default(),
+            resends: settings.max_attempts > 1 || settings.cooldown,
             interrupts,
             latency,
             name,
@@ -110,7 +113,7 @@ impl Route {
     pub(crate) fn admits_first(&self, to: Destination) -> bool {
         let ask =
             |permit: &mut _| (self.ledger).admit(to, Ask::First, permit, Waker::noop(), self.now());
-        !self.settings().cooldown || ask(&mut Permit::default()) == Admission::Granted
+        !self.ledger.cooldown || ask(&mut Permit::default()) == Admission::Granted
     }
 
     /// How long after an attempt its hedge starts, if the route hedges and the request `may` be.

@@ -72,7 +72,7 @@ impl<B: RequestBody> KeptRequest<B> {
         let settings = route.settings();
         let generated_key = settings.generate_key
             && safety::generate_key(&request.method().clone(), request.headers_mut());
-        let (resends, grpc) = (settings.resends(), grpc::is_call(request));
+        let (resends, grpc) = (route.core.resends, grpc::is_call(request));
         let copies = resends || grpc || classify_response::looks_further(settings);
         let head = copies.then(|| Head::copy(request));
         let own = options.as_ref().and_then(|own| own.idempotent);

@@ -65,7 +65,7 @@ fn start<W: FnMut() -> F, F, T, C, H>(
 ) -> Running<W, F, T, C, H> {
     let (route, destination) = table.default();
     let first = route.admits_first(destination).then(&mut work);
-    let service = route.settings().resends().then_some(Work(work));
+    let service = route.resends.then_some(Work(work));
     let exchange = PlainExchange::new(route, &(), plain);
     ResponseFuture::new(exchange, destination, first, service)
 }

@@ -103,7 +103,7 @@ impl<S, P> Retry<S, P> {
             true => Some(self.inner.call(request)),
             false => None,
         };
-        let mut kept = route.settings().resends().then(|| self.inner.clone());
+        let mut kept = route.resends.then(|| self.inner.clone());
         if first.is_none() {
             reset(&mut self.inner);
         } else if let (Inner::Stack, Some(kept)) = (self.kind, &mut kept) {

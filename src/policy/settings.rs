@@ -92,14 +92,6 @@ impl Default for Settings {
     }
 }
 
-impl Settings {
-    /// Whether a request may have to be rebuilt, and so must be kept.
-    #[inline]
-    pub(crate) fn resends(&self) -> bool {
-        self.max_attempts > 1 || self.cooldown
-    }
-}
-
 /// When to start a further attempt beside one that is slow.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
