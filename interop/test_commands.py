@@ -37,7 +37,7 @@ class Commands(Case):
     def test_outage_prints_its_table_and_draws_under_a_config(self):
         never = self.file("never.toml", "[default]\nmax_attempts = 1\n")
         done = run("outage", "--config", never, "--svg", self.folder / "plot.svg")
-        self.assertRegex(done.stdout, r"\| restart .* 100.00%, 1.000 \|\n")
+        self.assertRegex(done.stdout, r"\| restart .* 100.00%, 1.000, 0.00 s \|\n")
         self.assertIn("tower-reprise", (self.folder / "plot.svg").read_text())
 
     def test_simulate_gives_the_recorded_cases(self):

@@ -6,20 +6,18 @@ use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use super::message::{Admission, Ending, Retry, Waits};
-use super::streak::{LONGEST_SILENCE, Streak};
+use super::streak::{LONGEST_MEMORY, LONGEST_SILENCE, Streak};
 use super::tokens::{Flight, Tokens};
 use crate::policy::Budget;
 use crate::report::StopReason;
 use crate::time::{after, earlier};
 
-/// The last probe goes this long before a wait ends, so that the others still learn from it.
+/// The last probe goes this long before a wait ends, and the others then wait for its result.
 const LAST_PROBE: Duration = Duration::from_millis(200);
 /// A shorter outage is only a moment of an overload, and its backlog gets no extra time.
 const REAL_OUTAGE: Duration = Duration::from_secs(1);
 /// The backlog of a real one gets this many times its length, and at most `ride_out`.
 const BACKLOG_TIME: u32 = 4;
-/// After this long without an attempt, a run of failures says nothing about the next one.
-const FORGOTTEN: Duration = Duration::from_secs(30);
 /// After this many healthy answers in a row, a destination needs no record of what it has earned.
 const RECOVERED: u32 = 100;
 /// A retry that works lets in one more for each of these that it took, so that a backlog drains
@@ -93,8 +91,8 @@ impl Bucket {
         self.now = self.now.max(now);
         self.tokens.refill(elapsed);
         self.cool_until.take_if(|until| *until <= now);
-        let is_idle = self.line.is_empty() && self.tokens.is_idle();
-        (self.streak).take_if(|streak| is_idle && after(streak.last, FORGOTTEN) <= now);
+        let is_idle = self.is_idle();
+        (self.streak).take_if(|streak| is_idle && after(streak.last, LONGEST_MEMORY) <= now);
         self.serve();
     }
 
@@ -191,8 +189,11 @@ impl Bucket {
         let landed = flight.filter(|flight| self.tokens.land(*flight, ending.healthy));
         if let Some(number) = ending.failed {
             self.answers = 0;
+            let starts_anew = number == 1 && self.is_idle();
+            self.streak
+                .take_if(|streak| starts_anew && streak.is_stale(now));
             let streak = self.streak.get_or_insert(Streak::new(number, now));
-            streak.note_failure(number, ending.hint, now);
+            streak.note_failure(number, &ending, now);
             let took = ending.began.map(|at| now.saturating_duration_since(at));
             self.tokens.note_failure_time(took.unwrap_or_default());
         } else if ending.healthy {
@@ -209,7 +210,7 @@ impl Bucket {
         };
         // Every attempt that began in this time has failed, however slow the answers are.
         let lasted = began.saturating_duration_since(streak.began);
-        if lasted >= REAL_OUTAGE && streak.is_long() {
+        if lasted >= REAL_OUTAGE && streak.is_widespread() {
             (self.recovered, self.dry_since) = (Some((self.now, lasted)), [None; 2]);
             if !self.budget.per_second_is_set {
                 self.tokens.raise_to(2);
@@ -287,7 +288,18 @@ impl Bucket {
         (reason, self.gives_up(retry))
     }
 
+    /// Nobody gives up on a destination that is down while a probe of it is still out.
     fn gives_up(&self, retry: &Retry) -> Option<Instant> {
+        let is_probing = self.is_closed(retry) && !self.tokens.is_idle();
+        let result_due = self
+            .tokens
+            .next_proof()
+            .unwrap_or(after(self.now, LAST_PROBE));
+        let end = self.end_of_wait(retry)?;
+        Some(if is_probing { end.max(result_due) } else { end })
+    }
+
+    fn end_of_wait(&self, retry: &Retry) -> Option<Instant> {
         let patience = self.patience(retry);
         let limit = if retry.saw_restart {
             retry.ride_out
@@ -296,8 +308,13 @@ impl Bucket {
         };
         let concerns_it = |s: &&Streak| s.is_outage() || s.began <= retry.failing_since;
         let for_answer = self.streak.as_ref().filter(concerns_it).map(|streak| {
+            // Whatever this request saw, others may have seen the destination go away.
+            let since = streak.unanswered_since;
+            let away = streak
+                .away_since
+                .map(|at| after(at.max(since), retry.ride_out));
             let working = streak.progress.map(|at| after(at, patience));
-            after(streak.unanswered_since, limit).max(working.unwrap_or(streak.began))
+            away.max(working).unwrap_or(since).max(after(since, limit))
         });
         match retry.waits {
             Waits::UntilDeadline | Waits::Forever => None,
@@ -326,7 +343,7 @@ impl Bucket {
     fn probe_time(&self, retry: &Retry) -> Option<Instant> {
         let is_paid_for = self.tokens.has(1) || !self.budget.per_second_is_set;
         let probes_silence = match retry.waits {
-            Waits::AsBudgeted => self.tokens.has(1) && self.is_closed(retry),
+            Waits::AsBudgeted => self.tokens.has(self.probe_needs()) && self.is_closed(retry),
             Waits::UntilDeadline => is_paid_for,
             Waits::Forever => true,
         };
@@ -340,14 +357,26 @@ impl Bucket {
         earlier(after_silence.filter(|_| probes_silence), last_chance)
     }
 
-    /// One retry goes just before the wait of all ends, unless a newer attempt has failed.
+    /// One retry goes just before the wait of all ends or its own deadline comes, unless a newer
+    /// attempt has failed.
     fn last_chance(&self, retry: &Retry) -> Option<Instant> {
-        let at = self.gives_up(retry)?.checked_sub(LAST_PROBE)?;
-        let is_blocked = self.is_closed(retry) || !self.tokens.has(self.needs(retry));
-        let is_new = self.streak.as_ref().is_none_or(|streak| streak.last < at);
-        let is_rare = (self.probed).is_none_or(|probed| after(probed, REAL_OUTAGE) <= at);
-        let is_due = self.is_closed(retry) || (retry.saw_restart && is_rare);
-        (is_blocked && is_new && is_due).then_some(at)
+        let is_closed = self.is_closed(retry);
+        let is_new = |at: Instant| self.streak.as_ref().is_none_or(|streak| streak.last < at);
+        let is_rare = |at: Instant| (self.probed).is_none_or(|last| after(last, REAL_OUTAGE) <= at);
+        let for_all = self
+            .end_of_wait(retry)
+            .and_then(|end| end.checked_sub(LAST_PROBE));
+        let for_all = for_all.filter(|at| is_new(*at) && (is_closed || is_rare(*at)));
+        // Each request has its own deadline, so only a silence and a low rate can justify these.
+        let is_silent = |at: Instant| at.checked_sub(LAST_PROBE).is_some_and(is_new);
+        let for_itself = retry.latest.filter(|at| is_silent(*at) && is_rare(*at));
+        let is_blocked = is_closed || (retry.saw_restart && !self.tokens.has(self.needs(retry)));
+        earlier(for_all, for_itself).filter(|_| is_blocked)
+    }
+
+    /// If the last probe needs a token, the earlier ones leave it one.
+    fn probe_needs(&self) -> u32 {
+        1 + u32::from(self.budget.per_second_is_set && self.budget.tokens > 1)
     }
 
     /// How long a waiter may sleep. Others' results can shorten its wait without waking it.
@@ -356,15 +385,9 @@ impl Bucket {
         let saved = self.saved_until(retry).filter(|_| !self.is_closed(retry));
         let mut due = earlier(gives_up, saved.or(Some(soon)));
         if self.watcher == Some(place) {
-            let needs = if self.is_closed(retry) {
-                1
-            } else {
-                self.needs(retry)
-            };
-            let refill = self
-                .tokens
-                .time_until(needs)
-                .filter(|_| !self.tokens.has(needs));
+            let needs = [1, self.needs(retry), self.probe_needs()].into_iter();
+            let lacking = needs.filter(|needs| !self.tokens.has(*needs)).min();
+            let refill = lacking.and_then(|needs| self.tokens.time_until(needs));
             let refill = refill.map(|time| after(self.now, time));
             let times = [refill, self.probe_time(retry), self.tokens.next_proof()];
             due = times.into_iter().fold(due, earlier);
@@ -405,6 +428,10 @@ impl Bucket {
             true => self.budget.patience,
             false => self.budget.patience.min(retry.ride_out),
         }
+    }
+
+    fn is_idle(&self) -> bool {
+        self.line.is_empty() && self.tokens.is_idle()
     }
 
     fn first(&self) -> Option<Retry> {

@@ -23,6 +23,8 @@ pub(crate) struct Retry {
     pub saw_restart: bool,
     /// While nobody gets an answer, it is saved until then.
     pub saved_until: Option<Instant>,
+    /// The last good moment to send it, shortly before its deadline.
+    pub latest: Option<Instant>,
     /// Whether the user chose its attempts or its backoff.
     pub has_own_schedule: bool,
     pub waits: Waits,
@@ -55,6 +57,8 @@ pub(crate) struct Ending {
     pub healthy: bool,
     /// Its number, if it was a transient failure.
     pub failed: Option<u32>,
+    /// Whether it failed as in a restart.
+    pub saw_restart: bool,
     /// When it began, if that was noted.
     pub began: Option<Instant>,
     /// The wait that the server asked for, and whether that holds for all requests.

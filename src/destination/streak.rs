@@ -2,18 +2,24 @@
 
 use std::time::{Duration, Instant};
 
+use super::message::Ending;
 use crate::time::after;
 
 /// This many failures in a row, from more than one request, hold back all retries.
 const FAILURES_TO_CLOSE: u32 = 4;
 const SHORTEST_SILENCE: Duration = Duration::from_millis(200);
+const SHORTEST_MEMORY: Duration = Duration::from_secs(1);
+pub(super) const LONGEST_MEMORY: Duration = Duration::from_secs(30);
 pub(super) const LONGEST_SILENCE: Duration = Duration::from_secs(8);
 
 /// It ends with a healthy answer to an attempt that began after it did. An answer to an older
 /// attempt shows less, since a server that is shutting down still finishes its work.
 pub(super) struct Streak {
     pub began: Instant,
-    total: u32,
+    /// How many requests have begun to fail in it.
+    requests: u32,
+    /// When an attempt first failed as in a restart.
+    pub away_since: Option<Instant>,
     /// When it began or, if later, when the last of those older answers came.
     pub unanswered_since: Instant,
     /// The failures and the probes since then.
@@ -33,7 +39,8 @@ impl Streak {
         Self {
             began: now,
             unanswered_since: now,
-            total: 0,
+            requests: 0,
+            away_since: None,
             failures: 0,
             probes: 0,
             last: now,
@@ -43,12 +50,13 @@ impl Streak {
         }
     }
 
-    pub(super) fn note_failure(&mut self, number: u32, hint: Duration, now: Instant) {
+    pub(super) fn note_failure(&mut self, number: u32, ending: &Ending, now: Instant) {
         let follows = self.only_request == Some(number.saturating_sub(1));
         self.only_request = follows.then_some(number);
         self.failures = self.failures.saturating_add(1);
-        self.total = self.total.saturating_add(1);
-        (self.last, self.hint) = (now, hint);
+        self.requests = self.requests.saturating_add(u32::from(number == 1));
+        self.away_since = self.away_since.or(ending.saw_restart.then_some(now));
+        (self.last, self.hint) = (now, ending.hint);
     }
 
     pub(super) fn note_older_answer(&mut self, now: Instant) {
@@ -68,9 +76,19 @@ impl Streak {
         self.failures >= FAILURES_TO_CLOSE && !self.is_of_one_request()
     }
 
-    /// The same, if older answers are left out.
-    pub(super) fn is_long(&self) -> bool {
-        self.total >= FAILURES_TO_CLOSE && !self.is_of_one_request()
+    /// Whether new requests have failed in it, and not only the retries of one bad URL.
+    pub(super) fn is_widespread(&self) -> bool {
+        self.requests >= 2
+    }
+
+    /// Whether it says nothing about a request that fails `now`. A brief one is soon out of date.
+    pub(super) fn is_stale(&self, now: Instant) -> bool {
+        let span = self.last.saturating_duration_since(self.began);
+        after(
+            self.last,
+            span.saturating_mul(2)
+                .clamp(SHORTEST_MEMORY, LONGEST_MEMORY),
+        ) <= now
     }
 
     /// Whether retries must wait for somebody's answer.

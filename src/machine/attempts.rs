@@ -2,7 +2,7 @@ use std::time::Instant;
 
 use super::message::Classified;
 use crate::destination::Destination;
-use crate::report::{Answer, Attempt, Role, StopReason, Verdict};
+use crate::report::{Answer, Attempt, ErrorKind, Role, StopReason, Verdict};
 
 /// The attempts of one request.
 ///
@@ -45,6 +45,14 @@ impl Attempts {
     /// The attempt with this round's best result so far.
     pub(super) fn best(&self) -> Option<&Attempt> {
         self.get(self.best)
+    }
+
+    /// The latest answer that shows what is wrong with the destination, which a timeout does not.
+    pub(super) fn telling_answer(&self) -> Answer {
+        let attempts = self.best().into_iter().chain(self.history.iter().rev());
+        let mut answers = attempts.map(|attempt| attempt.answer);
+        let telling = answers.find(|answer| *answer != Answer::Error(ErrorKind::Timeout));
+        telling.unwrap_or(Answer::Unanswered)
     }
 
     /// What the next attempt would be.

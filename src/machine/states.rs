@@ -189,6 +189,7 @@ impl Machine {
         let ending = Ending {
             healthy: result.healthy,
             failed: result.verdict.is_transient().then_some(number),
+            saw_restart: settings.saw_restart(result.answer),
             began: self.attempts.began(number),
             hint: result.hint,
             cools: hint.is_some() && settings.cooldown && fits,
@@ -246,7 +247,7 @@ impl Machine {
             limit: self.limit(),
         };
         let draw = draw();
-        let saving = settings.saving(&progress, self.attempts.best()?.answer, draw);
+        let saving = settings.saving(&progress, self.attempts.telling_answer(), draw);
         let delay = settings.delay(&progress, draw);
         if delay.is_ok_and(|delay| saving > delay) {
             self.notes().saved_until = Some(after(now, saving));
@@ -410,7 +411,7 @@ impl Machine {
 
     /// The next attempt as its destination sees it.
     fn retry(&self) -> Retry {
-        let (settings, best) = (self.policy.settings(), self.attempts.best());
+        let settings = self.policy.settings();
         let cooldown = self.notes.as_ref().map(|notes| notes.cooldown);
         let first = [
             cooldown,
@@ -423,8 +424,9 @@ impl Machine {
             attempts: self.attempts.count(),
             failing_since: after(self.began, first_took),
             ride_out: settings.ride_out,
-            saw_restart: best.is_some_and(|best| settings.saw_restart(best.answer)),
+            saw_restart: settings.saw_restart(self.attempts.telling_answer()),
             saved_until: self.notes.as_ref().and_then(|notes| notes.saved_until),
+            latest: self.limit().map(|limit| after(self.began, limit.latest())),
             has_own_schedule: settings.schedule_is_set,
             waits: match self.hint() {
                 _ if settings.is_endless(self.limit()) => Waits::Forever,

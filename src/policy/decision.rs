@@ -39,6 +39,13 @@ pub(crate) struct Limit {
     pub reason: StopReason,
 }
 
+impl Limit {
+    /// The latest that an attempt is planned for, which leaves it some time to run.
+    pub(crate) fn latest(self) -> Duration {
+        self.at - self.at / 10
+    }
+}
+
 impl Settings {
     /// The one decision function: the delay before a retry, or the reason that there is none.
     /// `draw` is a random number from 0 to 1.
@@ -77,7 +84,7 @@ impl Settings {
         if !spreads || !(1..32).contains(&left) || (progress.attempts <= 2 && left > 2) {
             return Duration::ZERO;
         }
-        let latest = progress.limit.map_or(Duration::MAX, |l| l.at - l.at / 10);
+        let latest = progress.limit.map_or(Duration::MAX, Limit::latest);
         let remaining = self.ride_out.min(latest).saturating_sub(progress.elapsed);
         let wait = remaining / ((1 << left) - 1);
         // The last wait is cut little, or the request would not ride out all that was promised.

@@ -19,9 +19,21 @@ fn defaults() -> PolicyBuilder {
 
 /// A GET to a server that gives `failure` until it is `back`, and then takes `takes` to answer.
 async fn get_until(layer: &RetryLayer, failure: u16, back: Instant, takes: Duration) -> Report {
+    let answer = || {
+        if Instant::now() < back {
+            (failure, ms(10))
+        } else {
+            (200, takes)
+        }
+    };
+    get_from(layer, answer).await
+}
+
+/// A GET to a server whose `answer` is a status and the time that it takes.
+async fn get_from(layer: &RetryLayer, answer: impl Fn() -> (u16, Duration)) -> Report {
     let server = service_fn(|_| async {
-        let status = if Instant::now() < back { failure } else { 200 };
-        sleep(if status == 200 { takes } else { ms(10) }).await;
+        let (status, takes) = answer();
+        sleep(takes).await;
         let response = http::Response::builder().status(status);
         Ok::<_, Infallible>(response.body(Full::<Bytes>::default()).unwrap())
     });
@@ -219,4 +231,88 @@ fn extreme_settings_do_not_panic() {
             });
         }
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn crowds_of_any_size_outlast_slow_and_mixed_failures_and_short_deadlines() {
+    let slow_hook = defaults().before_retry(|head, _| async {
+        sleep(ms(300)).await;
+        Ok(head)
+    });
+    let paid_probes = defaults().budget(Budget::default().per_second(0.05));
+    // Each stage lasts until its time, and gives its status after its delay. Then the server is back.
+    let cases: [(_, &[(u64, u16, u64)], _); 9] = [
+        (defaults(), &[(10_000, 503, 80)], 300),
+        (defaults(), &[(13_000, 504, 2000)], 3000),
+        (slow_hook, &[(10_000, 503, 10)], 10),
+        (defaults().deadline(secs(7)), &[(3500, 503, 10)], 10),
+        (defaults().total_timeout(secs(12)), &[(9000, 503, 10)], 10),
+        (defaults(), &[(1, 500, 1000)], 4000),
+        (defaults(), &[(100, 500, 10), (10_000, 503, 10)], 10),
+        (
+            defaults().attempt_timeout(secs(1)),
+            &[(500, 503, 10), (10_000, 200, 99_000)],
+            10,
+        ),
+        (paid_probes, &[(12_000, 503, 10)], 10),
+    ];
+    for (row, (policy, stages, takes)) in cases.into_iter().enumerate() {
+        for crowd in [1, 2, 3, 5, 100] {
+            let (layer, start) = (layer(policy.clone()), Instant::now());
+            let answer = || {
+                let stage = stages.iter().find(|stage| start.elapsed() < ms(stage.0));
+                stage.map_or((200, ms(takes)), |stage| (stage.1, ms(stage.2)))
+            };
+            for report in join_all((0..crowd).map(|_| get_from(&layer, answer))).await {
+                let succeeded = report.stop_reason() == StopReason::Succeeded;
+                assert!(succeeded, "row {row}, crowd of {crowd}: {report:#}");
+            }
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_short_deadline_does_not_make_every_request_a_probe() {
+    let (layer, back) = (
+        layer(defaults().deadline(secs(2))),
+        Instant::now() + secs(99),
+    );
+    let arrives = async |index: u64| {
+        sleep(ms(index * 20)).await;
+        get_until(&layer, 503, back, ms(0)).await.attempts() - 1
+    };
+    assert!(join_all((0..500).map(arrives)).await.iter().sum::<u32>() <= 8);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_brief_earlier_failure_takes_nothing_from_a_later_wait() {
+    let own = || defaults().max_attempts(14).constant(secs(1));
+    for (policy, earlier, idle) in [
+        (defaults(), post(), 5),
+        (defaults(), get(), 20),
+        (own(), post(), 20),
+    ] {
+        let layer = layer(policy);
+        let failure = if earlier.method() == "GET" { 500 } else { 503 };
+        send(&layer, &script([failure]), earlier).await.0.unwrap();
+        sleep(secs(idle)).await;
+        let report = get_until(&layer, 503, Instant::now() + secs(12), ms(0)).await;
+        assert_eq!(report.stop_reason(), StopReason::Succeeded, "{report:#}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_url_that_always_gives_503_does_not_hold_its_callers_for_long() {
+    let layer = layer(defaults());
+    let arrives = async |index: u64| {
+        sleep(secs(index * 2)).await;
+        let status = if index.is_multiple_of(2) && index < 40 {
+            503
+        } else {
+            200
+        };
+        get_from(&layer, || (status, ms(10))).await.total_wait()
+    };
+    let waits = join_all((0..50).map(arrives)).await;
+    assert!(waits.iter().all(|wait| *wait <= secs(8)), "{waits:?}");
 }

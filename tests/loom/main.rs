@@ -78,6 +78,7 @@ impl Host {
             ride_out: Duration::from_secs(15),
             saw_restart: true,
             saved_until: None,
+            latest: None,
             has_own_schedule: false,
             waits: Waits::AsBudgeted,
         })
