@@ -87,7 +87,8 @@ impl Scenario {
         self.with_lead(120.0)
     }
 
-    fn with_lead(mut self, lead: f64) -> Self {
+    /// Traffic starts this many seconds earlier.
+    pub fn with_lead(mut self, lead: f64) -> Self {
         if self.window.start > 0.0 {
             self.window = self.window.start + lead..self.window.end + lead;
             self.end += lead;

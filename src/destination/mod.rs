@@ -3,6 +3,7 @@
 //! An attempt asks [`Ledger::admit`] before it starts, and tells [`Ledger::record`] how it ended.
 
 mod bucket;
+mod health;
 mod key;
 mod ledger;
 mod message;

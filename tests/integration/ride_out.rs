@@ -241,7 +241,8 @@ async fn crowds_of_any_size_outlast_slow_and_mixed_failures_and_short_deadlines(
     });
     let paid_probes = defaults().budget(Budget::default().per_second(0.05));
     // Each stage lasts until its time, and gives its status after its delay. Then the server is back.
-    let cases: [(_, &[(u64, u16, u64)], _); 9] = [
+    type Stages = &'static [(u64, u16, u64)];
+    let cases: [(_, Stages, _); 9] = [
         (defaults(), &[(10_000, 503, 80)], 300),
         (defaults(), &[(13_000, 504, 2000)], 3000),
         (slow_hook, &[(10_000, 503, 10)], 10),

@@ -71,7 +71,7 @@ fn a_thousand_clients_ride_out_a_restart_and_do_not_feed_an_overload() {
 }
 
 #[test]
-#[ignore = "takes a minute"]
+#[ignore = "takes a while"]
 fn every_fleet_meets_every_target() {
     for clients in [1, 10, 100, 1000] {
         meets_targets(clients, |_| true);
@@ -92,6 +92,8 @@ fn a_restart_or_a_brownout_loses_almost_nothing_at_any_rate_and_speed() {
         ] {
             let restart = Scenario::new("", Fault::Down, rate, 5.0);
             let brownout = Scenario::new("", Fault::Share(0.3), rate, seconds);
+            // A budget takes a few answers' time to settle after its process starts.
+            let brownout = brownout.with_lead(success_ms as f64 / 400.0);
             for (scenario, most) in [(restart, 0.1), (brownout, 1.0)] {
                 let scenario = scenario.with_success_ms(success_ms);
                 let score = score(&scenario, &ours(Policy::builder()), clients);
