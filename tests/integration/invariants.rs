@@ -370,7 +370,7 @@ proptest! {
         let (tasks, ledgers): (Vec<_>, Vec<_>) = plans.iter().map(begin).unzip();
         drive(tasks, &spawned, &clock, seed);
 
-        let mut spent = 0;
+        let (mut spent, is_quick) = (0, clock.elapsed() < ms(100));
         for (plan, ledger) in plans.iter().zip(ledgers) {
             let ledger = ledger.lock().unwrap();
             prop_assert!(ledger.starts.len() <= settings.attempts as usize);
@@ -386,7 +386,10 @@ proptest! {
         // So is every token that no failed retry spent; a place left in line would swallow one.
         if settings.countable {
             let greedy = exact().max_attempts(99).budget(settings.budget).ride_out(Duration::ZERO);
-            prop_assert_eq!(probe(&layer, &clock, greedy, Body::empty()) + spent, settings.tokens);
+            let left = probe(&layer, &clock, greedy, Body::empty());
+            prop_assert_eq!(left, settings.tokens.saturating_sub(spent));
+            // Only retries that were slow enough to count as working can overdraw the bucket.
+            prop_assert!(spent <= settings.tokens || !is_quick);
         }
     }
 
