@@ -218,8 +218,7 @@ impl Bucket {
 
     /// Why this retry would be refused if it asked now, if it would.
     pub(super) fn refusal(&mut self, retry: &Retry) -> Option<StopReason> {
-        let is_free =
-            self.health.tokens.has(self.health.needs(retry)) || self.health.is_exempt(retry);
+        let is_free = self.health.can_pay(retry);
         let (reason, gives_up) = self.health.outlook(retry);
         let is_closed = self.health.is_closed(retry) && retry.saw_restart;
         if retry.waits == Waits::Forever || (is_free && !self.health.is_held_back(retry)) {
@@ -242,13 +241,10 @@ impl Bucket {
 
     /// Whether it holds nothing that a new bucket would not.
     pub(super) fn is_blank(&self) -> bool {
-        let is_at_rest = self.health.tokens.missing() == 0 && self.health.tokens.is_idle();
-        let is_at_rest =
-            is_at_rest && (self.answers >= RECOVERED || self.health.budget.tokens_is_set);
-        is_at_rest
-            && self.health.streak.is_none()
-            && self.line.is_empty()
-            && self.cool_until.is_none()
+        let health = &self.health;
+        let may_forget_gains = self.answers >= RECOVERED || health.budget.tokens_is_set;
+        let is_at_rest = self.is_idle() && health.tokens.missing() == 0 && may_forget_gains;
+        is_at_rest && health.streak.is_none() && self.cool_until.is_none()
     }
 
     /// How much would be lost with it. Buckets with waiters must be kept, and have no rank.

@@ -64,7 +64,7 @@ impl Health {
     /// Whether the first in line may go now. If so, this provides its token.
     pub(super) fn make_way(&mut self, retry: &Retry) -> bool {
         let (needs, is_held_back) = (self.needs(retry), self.is_held_back(retry));
-        if !is_held_back && (self.tokens.has(needs) || self.is_exempt(retry)) {
+        if !is_held_back && self.can_pay(retry) {
             // With a token to spare for a later retry, first retries are not going short.
             self.dry_since[0].take_if(|_| needs > 1);
             self.tokens.raise_to(needs);
@@ -110,7 +110,7 @@ impl Health {
         } else {
             patience
         };
-        let concerns_it = |s: &&Streak| s.is_outage() || s.began <= retry.failing_since;
+        let concerns_it = |s: &&Streak| s.is_outage() || s.covers(retry);
         let for_answer = self.streak.as_ref().filter(concerns_it).map(|streak| {
             // Whatever this request saw, others may have seen the destination go away.
             let since = streak.unanswered_since;
@@ -214,20 +214,24 @@ impl Health {
 
     /// A retry is saved for later only while its request has seen nobody get an answer.
     fn saved_until(&self, retry: &Retry) -> Option<Instant> {
-        let is_unanswered = self.streak.as_ref()?.began <= retry.failing_since;
+        let is_unanswered = self.streak.as_ref()?.covers(retry);
         retry
             .saved_until
             .filter(|until| is_unanswered && *until > self.now)
     }
 
+    pub(super) fn can_pay(&self, retry: &Retry) -> bool {
+        self.tokens.has(self.needs(retry)) || self.is_exempt(retry)
+    }
+
     /// A later retry leaves a token for a first one.
-    pub(super) fn needs(&self, retry: &Retry) -> u32 {
+    fn needs(&self, retry: &Retry) -> u32 {
         1 + u32::from(retry.attempts > 1 && !self.budget.tokens_is_set)
     }
 
     /// A request that is alone follows the user's own schedule, whatever the default bucket holds.
-    pub(super) fn is_exempt(&self, retry: &Retry) -> bool {
-        let is_alone = |s: &Streak| s.is_of_one_request() && s.began <= retry.failing_since;
+    fn is_exempt(&self, retry: &Retry) -> bool {
+        let is_alone = |s: &Streak| s.is_of_one_request() && s.covers(retry);
         let follows = retry.has_own_schedule && retry.attempts > 1 && !self.budget.tokens_is_set;
         follows && self.streak.as_ref().is_some_and(is_alone)
     }

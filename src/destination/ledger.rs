@@ -17,7 +17,7 @@ pub(crate) struct Ledger {
     table: Arc<Table>,
     budget: Option<Budget>,
     pub cooldown: bool,
-    /// Sets the buckets of this budget apart, since one debt cannot be measured against two sizes.
+    /// Sets the buckets of this budget apart, since two budgets cannot share their tokens.
     variant: u64,
 }
 

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::message::Ending;
+use super::message::{Ending, Retry};
 use crate::time::after;
 
 /// This many failures in a row, from more than one request, hold back all retries.
@@ -30,7 +30,7 @@ pub(super) struct Streak {
     hint: Duration,
     /// While all its failures are of one request, the number of that request's last attempt.
     only_request: Option<u32>,
-    /// When a retry last outlived the failures, if none has failed since.
+    /// When a retry last outlived the failures.
     pub progress: Option<Instant>,
 }
 
@@ -65,6 +65,11 @@ impl Streak {
 
     pub(super) fn note_probe(&mut self, now: Instant) {
         (self.last, self.probes) = (now, self.probes.saturating_add(1));
+    }
+
+    /// Whether it has lasted since the first failure of the request that `retry` belongs to.
+    pub(super) fn covers(&self, retry: &Retry) -> bool {
+        self.began <= retry.failing_since
     }
 
     pub(super) fn is_of_one_request(&self) -> bool {

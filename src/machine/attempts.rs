@@ -64,8 +64,12 @@ impl Attempts {
         }
     }
 
+    pub(super) fn next(&self) -> Attempt {
+        Attempt::begun(self.count().saturating_add(1), self.next_role())
+    }
+
     pub(super) fn begin(&mut self, to: Destination, now: Instant) {
-        let attempt = Attempt::begun(self.count() + 1, self.next_role());
+        let attempt = self.next();
         if attempt.role == Role::Retry {
             (self.best, self.rank) = (0, None);
         }

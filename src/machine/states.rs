@@ -238,7 +238,7 @@ impl Machine {
             None => (Duration::ZERO, None),
         };
         let progress = Progress {
-            attempts: self.attempts.count(),
+            attempts: count,
             verdict: self.attempts.best()?.verdict?,
             elapsed: self.elapsed(now),
             repeatable: facts.repeatable,
@@ -312,7 +312,7 @@ impl Machine {
 
     /// The attempt to send now that the inner service is ready, unless it is too late for that.
     pub(crate) fn sending(&self, now: Instant) -> Result<Sending, StopReason> {
-        let attempt = Attempt::begun(self.next_number(), self.attempts.next_role());
+        let attempt = self.attempts.next();
         if attempt.role != Role::First {
             self.allows(now)?;
         }
@@ -375,7 +375,7 @@ impl Machine {
     }
 
     pub(crate) fn next_number(&self) -> u32 {
-        self.attempts.count().saturating_add(1)
+        self.attempts.next().number
     }
 
     /// Where the next attempt goes.

@@ -66,12 +66,10 @@ impl Backoff {
     /// The delay after failed attempt `attempt`. A `draw` of 1 gives the longest.
     pub(crate) fn delay(&self, attempt: u32, draw: f64) -> Duration {
         let (delay, _) = self.nominal(attempt);
-        let floor = match self.jitter {
-            Jitter::None => delay,
-            Jitter::Equal => delay / 2,
-            Jitter::Full => Duration::ZERO,
-        };
-        floor + share(delay - floor, draw)
+        match self.jitter {
+            Jitter::Full => self.below(delay, delay, draw),
+            _ => self.below(delay, delay - delay / 2, draw),
+        }
     }
 
     /// `wait`, jittered downward by at most `most`.

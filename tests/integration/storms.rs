@@ -79,7 +79,7 @@ fn every_fleet_meets_every_target() {
 }
 
 #[test]
-#[ignore = "takes a minute"]
+#[ignore = "takes a while"]
 fn a_restart_or_a_brownout_loses_almost_nothing_at_any_rate_and_speed() {
     for (rate, seconds) in [(1.0, 2000.0), (30.0, 100.0), (2500.0, 5.0)] {
         for (success_ms, clients) in [
