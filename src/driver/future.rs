@@ -142,7 +142,7 @@ where
         let (exchange, to) = (this.exchange, *this.destination);
         // A success that only needed a closer look allocates nothing either.
         let success = first.take_if(|first| match first {
-            Stage::Received(received) => {
+            Stage::Received(received) if received.unread != Unread::Nothing => {
                 let examined = exchange.poll_examine(1, received, cx).is_ready();
                 examined && received.classified.verdict == Verdict::Success
             }

@@ -31,7 +31,7 @@ impl<B: Body<Data = Bytes>> ResponseBody<B> {
 
     /// The body in a form that the layer can read from, or `None` if it is empty.
     fn open(&mut self) -> Option<&mut Prefixed<B>> {
-        if let Some(body) = self.untouched.take().filter(|body| !body.is_end_stream()) {
+        if let Some(body) = self.untouched.take_if(|body| !body.is_end_stream()) {
             self.opened = Some(Box::new(Prefixed::new(body)));
         }
         self.opened.as_deref_mut()
@@ -55,11 +55,16 @@ impl<B: Body<Data = Bytes>> ResponseBody<B> {
         memory: &Arc<Memory>,
         cx: &mut Context<'_>,
     ) -> bool {
-        if !(response.body().opened.as_ref()).is_some_and(|opened| opened.is_draining()) {
+        let Self { untouched, opened } = response.body();
+        if untouched.is_some() || opened.as_ref().is_some_and(|opened| !opened.is_draining()) {
             unshare(response.headers_mut());
         }
-        let body = response.body_mut().open();
-        body.is_none_or(|body| body.poll_drain(reads, memory, cx).is_ready())
+        let body = response.body_mut();
+        let is_drained =
+            (body.open()).is_none_or(|body| body.poll_drain(reads, memory, cx).is_ready());
+        // An empty body is dropped too, which marks the response as done.
+        body.untouched = None;
+        is_drained
     }
 
     /// Stops counting what has been read against the layer, because the caller has it now.
