@@ -1,4 +1,4 @@
-//! A reverse proxy that retries, and streams both ways:
+//! A reverse proxy that retries, resumes downloads, and streams both ways:
 //!
 //! `cargo run --example proxy -- --listen 127.0.0.1:8080 --upstream http://127.0.0.1:3000`
 //!
@@ -20,7 +20,7 @@ use http::header::{CONNECTION, COOKIE, HOST, TE, TRANSFER_ENCODING, VIA};
 use http::{HeaderMap, HeaderValue, StatusCode, Version};
 use tokio::net::TcpListener;
 use tower::{Layer, ServiceExt};
-use tower_reprise::{BoxError, Retry, RetryLayer, RoutesHandle};
+use tower_reprise::{BoxError, Resuming, Retry, RetryLayer, RoutesHandle};
 
 /// Forwards requests to one upstream, with retries.
 #[derive(Parser)]
@@ -39,7 +39,7 @@ struct Args {
 
 #[derive(Clone)]
 struct Upstream {
-    client: Retry<setup::HttpsClient<Body>>,
+    client: Retry<setup::HttpsClient<Body>, Resuming>,
     base: std::sync::Arc<str>,
 }
 
@@ -163,6 +163,7 @@ async fn run(args: Args) -> Result<(), BoxError> {
         return Err("--upstream: the URL cannot have a query".into());
     }
     let layer = RetryLayer::new(setup::routes(args.config.as_deref())?)
+        .resuming()
         .distrust_keys()
         .mark_exhausted();
     reload_on_sighup(layer.handle(), args.config)?;

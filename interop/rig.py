@@ -5,16 +5,37 @@ import http.client
 import http.server
 import os
 import pathlib
+import socket
 import ssl
 import subprocess
 import tempfile
 import threading
+import time
 import unittest
 
 ROOT = pathlib.Path(__file__).resolve().parent.parent
 TARGET = pathlib.Path(os.environ["TARGET"])
 EXAMPLES = TARGET / "debug" / "examples"
 QUICK = '[default]\nbackoff = { base = "5ms" }\n'
+
+NGINX = """
+daemon off;
+master_process off;
+pid {folder}/nginx.pid;
+error_log {folder}/error.log;
+events {{ worker_connections 8192; }}
+http {{
+    log_format ledger "$request_method $uri";
+    access_log {folder}/access.log ledger;
+    client_body_temp_path {folder}/body;
+    proxy_temp_path {folder}/proxy;
+    fastcgi_temp_path {folder}/fastcgi;
+    uwsgi_temp_path {folder}/uwsgi;
+    scgi_temp_path {folder}/scgi;
+    {upstream}
+    server {{ listen {address}; {server} }}
+}}
+"""
 
 
 class Handler(http.server.BaseHTTPRequestHandler):
@@ -92,6 +113,21 @@ class Case(unittest.TestCase):
         self.addCleanup(process.terminate)
         return process
 
+    def closed_port(self):
+        """An address that stays ours, and refuses connections until a server binds it too."""
+        holder = self.enterContext(socket.socket())
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        return "%s:%d" % holder.getsockname()
+
+    def nginx(self, address: str, server: str = 'return 200 "ok";', upstream: str = "") -> subprocess.Popen:
+        """An nginx in one process, once it listens. Its logs are in a folder named as its address."""
+        folder = self.folder / address
+        text = NGINX.format(folder=folder, address=address, server=server, upstream=upstream)
+        process = self.start("nginx", "-e", folder / "error.log", "-c", self.file(f"{address}/nginx.conf", text))
+        await_port(address, process)
+        return process
+
     def proxy(self, upstream, *arguments):
         """A running proxy, with the addresses that it announced as `listening` and `metrics`."""
         command = [EXAMPLES / "proxy", "--listen", "127.0.0.1:0", "--upstream", upstream, *arguments]
@@ -116,3 +152,19 @@ def send(address, method, path, body=None, headers=None):
 
 def sha256(data):
     return hashlib.sha256(data).hexdigest()
+
+
+def await_port(address: str, process: subprocess.Popen) -> None:
+    host, port = address.split(":")
+    while process.poll() is None:
+        with socket.socket() as probe:
+            if probe.connect_ex((host, int(port))) == 0:
+                return
+        time.sleep(0.01)
+    raise RuntimeError(f"{process.args} has exited")
+
+
+def peak_mib(process: subprocess.Popen) -> int:
+    """Zero for a process that has exited."""
+    with open(f"/proc/{process.pid}/status") as status:
+        return next((int(line.split()[1]) for line in status if line.startswith("VmHWM")), 0) // 1024

@@ -6,7 +6,7 @@ import os
 import random
 import subprocess
 
-from rig import EXAMPLES, QUICK, ROOT, Case, sha256
+from rig import EXAMPLES, QUICK, ROOT, Case, peak_mib, sha256
 
 
 def run(example, *arguments, **options):
@@ -114,8 +114,3 @@ class Commands(Case):
         self.assertEqual((fetch.wait(), [r[3] for r in seen]), (0, [digest.hexdigest()]))
         print(f"peak MiB of fetch and proxy: {peaks} ... ", end="", flush=True)
         self.assertLess(max(peaks), 48)
-
-
-def peak_mib(process):
-    with open(f"/proc/{process.pid}/status") as status:
-        return next(int(line.split()[1]) for line in status if line.startswith("VmHWM")) // 1024

@@ -14,34 +14,10 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from rig import EXAMPLES, QUICK, Case, send, sha256
 
-NGINX = """
-daemon off;
-pid {folder}/nginx.pid;
-error_log {folder}/error.log;
-events {{}}
-http {{
-    log_format ledger "$request_method $uri";
-    access_log {folder}/access.log ledger;
-    client_body_temp_path {folder}/body;
-    proxy_temp_path {folder}/proxy;
-    fastcgi_temp_path {folder}/fastcgi;
-    uwsgi_temp_path {folder}/uwsgi;
-    scgi_temp_path {folder}/scgi;
-    server {{ listen {address}; return 200 "ok"; }}
-}}
-"""
-
 
 class Proxy(Case):
     def quick(self, upstream, *arguments, config=""):
         return self.proxy(upstream, "--config", self.file("proxy.toml", QUICK + config), *arguments)
-
-    def closed_port(self):
-        """An address that stays ours, and refuses connections until a server binds it too."""
-        holder = self.enterContext(socket.socket())
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind(("127.0.0.1", 0))
-        return "%s:%d" % holder.getsockname()
 
     def test_a_request_goes_through_as_it_came_less_its_hop_headers(self):
         url, seen = self.origin(503, 200)
@@ -111,15 +87,11 @@ class Proxy(Case):
         self.assertEqual(values["wait_seconds_count", name], 1)
         self.assertNotIn("private", text)
 
-    def start_nginx(self, address: str) -> subprocess.Popen:
-        config = self.file("nginx.conf", NGINX.format(folder=self.folder, address=address))
-        return self.start("nginx", "-e", self.folder / "error.log", "-c", config)
-
     def test_a_single_fetch_waits_for_an_nginx_that_is_stopped_for_twelve_seconds(self) -> None:
         address = self.closed_port()
         fetch = self.start(EXAMPLES / "fetch", f"http://{address}/", stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
         time.sleep(12)
-        self.start_nginx(address)
+        self.nginx(address)
         self.assertEqual((fetch.stdout.read(), fetch.wait()), (b"ok", 0))
 
     def test_an_nginx_restart_of_twelve_seconds_loses_no_get_and_repeats_no_post(self):
@@ -133,9 +105,9 @@ class Proxy(Case):
             nginx.terminate()
             nginx.wait()
             time.sleep(12)
-            return self.start_nginx(address)
+            return self.nginx(address)
 
-        nginx, proxy = self.start_nginx(address), self.proxy("http://" + address)
+        nginx, proxy = self.nginx(address), self.proxy("http://" + address)
         self.assertEqual(send(proxy.listening, "GET", "/ready").status, 200)
         with concurrent.futures.ThreadPoolExecutor(3400) as pool:
             restarted, start, sent = pool.submit(restart, nginx), time.monotonic(), {}
@@ -146,7 +118,7 @@ class Proxy(Case):
         restarted.result().send_signal(signal.SIGQUIT)
         restarted.result().wait()
 
-        arrivals = collections.Counter((self.folder / "access.log").read_text().splitlines())
+        arrivals = collections.Counter((self.folder / address / "access.log").read_text().splitlines())
         failed = [line for line, future in sent.items() if future.result().status != 200]
         self.assertEqual([line for line in failed if line.startswith("GET")], [])
         self.assertEqual([line for line in sent if line.startswith("POST") and arrivals[line] > 1], [])

@@ -65,6 +65,7 @@ mod plain;
 mod policy;
 mod rare;
 mod report;
+mod resume;
 mod routes;
 mod sync;
 #[cfg(feature = "testing")]
@@ -86,9 +87,10 @@ pub use crate::policy::{
     Budget, BuildError, Decision, Hedge, Jitter, Policy, PolicyBuilder, SimulateError, Simulation,
 };
 pub use crate::report::{
-    Answer, Attempt, BoxError, Error, ErrorKind, Event, EventKind, Outcome, Report, Role,
+    Answer, Attempt, BoxError, Error, ErrorKind, Event, EventKind, Outcome, Report, Role, Scan,
     StopReason, Verdict,
 };
+pub use crate::resume::Resuming;
 pub use crate::routes::{Match, Routes, RoutesBuilder};
 pub use crate::time::{Clock, InvalidDue, MockClock, Sleep, SleepKind, TokioClock, due_jobs};
 

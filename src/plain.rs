@@ -8,7 +8,7 @@ use http::Request;
 use http::request::Parts;
 
 use crate::destination::Destination;
-use crate::driver::{Edited, Exchange, Received, Route, Unread};
+use crate::driver::{Edited, Exchange, Handover, Received, Rest, Route, Unread};
 use crate::http::{Evidence, Libraries, classify_error, reclassify_error};
 use crate::machine::{Classified, Facts, Hook, Sending};
 use crate::policy::HookFuture;
@@ -124,7 +124,6 @@ where
 {
     type Request = Req;
     type Held = Res;
-    type Response = Res;
 
     #[inline]
     fn route(&self) -> &Arc<Route> {
@@ -155,16 +154,16 @@ where
         (Classified::answered(verdict, answer), unread)
     }
 
-    #[inline]
-    fn pass(&mut self, response: Res) -> Res {
-        response
-    }
-
     fn hold(response: Res) -> Res {
         response
     }
 
-    fn poll_examine(&self, _: u32, received: &mut Received<Res>, _: &mut Context<'_>) -> Poll<()> {
+    fn poll_examine(
+        &mut self,
+        _: u32,
+        received: &mut Received<Res>,
+        _: &mut Context<'_>,
+    ) -> Poll<()> {
         let settings = self.route.settings();
         if let (Err(error), Unread::Head) = (&received.result, received.unread) {
             let seen = Evidence::of_closure(settings);
@@ -214,8 +213,17 @@ where
     fn call_off(&mut self) {
         self.hooks.0 = None;
     }
+}
 
-    fn finish(&mut self, result: Result<Res, Error>, _: &Report) -> Result<Res, Error> {
+impl<S, Req, C, H, Res> Handover<S, Res, Res> for PlainExchange<Req, C, H> {
+    type Response = Res;
+
+    #[inline]
+    fn pass(self, response: Res, _: Rest<S>) -> Res {
+        response
+    }
+
+    fn finish(self, result: Result<Res, Error>, _: &Report, _: Rest<S>) -> Result<Res, Error> {
         result
     }
 }

@@ -113,7 +113,7 @@ fn a_request_that_is_backing_off_holds_about_a_kibibyte() {
     // The first failure makes the layer's table of destinations.
     drop(start(0));
     let (_waiting, stats) = measure(|| (0..1000).map(start).collect::<Vec<_>>());
-    assert!(kept(stats) / 1000 <= 1050, "{}", kept(stats) / 1000);
+    assert!(kept(stats) / 1000 <= 1060, "{}", kept(stats) / 1000);
 }
 
 fn a_million_failing_hosts_take_bounded_memory_and_push_out_no_busy_one() {

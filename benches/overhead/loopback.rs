@@ -44,7 +44,15 @@ fn app() -> axum::Router {
         }
     };
     let health = tonic::service::Routes::new(tonic_health::server::health_reporter().1);
-    health.into_axum_router().route("/bytes/{len}", any(answer))
+    let file = async |Path(len): Path<usize>| {
+        let head = [
+            ("etag", "\"5f3a-1b2c3d\"".to_owned()),
+            ("content-length", len.to_string()),
+        ];
+        (head, axum::body::Body::new(stream(len)))
+    };
+    let app = health.into_axum_router().route("/bytes/{len}", any(answer));
+    app.route("/file/bytes/{len}", any(file))
 }
 
 fn serve(runtime: &Runtime, app: axum::Router) -> String {
@@ -153,35 +161,8 @@ pub fn run(runtime: &Runtime) {
         .build();
     let channel = Channel::from_shared(base.clone()).unwrap().connect_lazy();
 
-    for (size, load) in [
-        ("small", Load(0, 0)),
-        ("64 KiB up", Load(64 << 10, 0)),
-        ("64 KiB down", Load(0, 64 << 10)),
-        ("64 MiB up", Load(64 << 20, 0)),
-        ("64 MiB down", Load(0, 64 << 20)),
-    ] {
-        let bare = |base| {
-            (
-                "bare",
-                load.through(runtime, base, |body| body, hyper.clone()),
-            )
-        };
-        let ours = load.through(runtime, base, |body| body, retry.layer(hyper.clone()));
-        let idle = load.through(
-            runtime,
-            base,
-            |body| body,
-            hyper.clone().map_response(|r| r),
-        );
-        row(
-            &format!("hyper, {size}"),
-            vec![bare(base), (OURS, ours), (IDLE, idle)],
-        );
-        row(
-            &format!("axum, {size}"),
-            vec![bare(base), (OURS, bare(layered).1), (IDLE, bare(idling).1)],
-        );
-
+    let reqwests = |load: Load, base: &str| {
+        let base: &str = base.to_owned().leak();
         let builder = move || {
             let (head, _) = load.request(base, drop).into_parts();
             let request = reqwest
@@ -218,7 +199,55 @@ pub fn run(runtime: &Runtime) {
                 load.batch(runtime, async move || read(send().await.unwrap()).await),
             ));
         }
-        row(&format!("reqwest, {size}"), entries);
+        entries
+    };
+
+    let files = &format!("{base}/file");
+    for (size, load) in [("64 KiB", Load(0, 64 << 10)), ("64 MiB", Load(0, 64 << 20))] {
+        let resuming = retry.clone().resuming().layer(hyper.clone());
+        let idle = hyper.clone().map_response(|r| r);
+        let entries = vec![
+            (
+                "bare",
+                load.through(runtime, files, |body| body, hyper.clone()),
+            ),
+            (OURS, load.through(runtime, files, |body| body, resuming)),
+            (IDLE, load.through(runtime, files, |body| body, idle)),
+        ];
+        row(&format!("hyper, {size} resumable"), entries);
+        row(&format!("reqwest, {size} resumable"), reqwests(load, files));
+    }
+
+    for (size, load) in [
+        ("small", Load(0, 0)),
+        ("64 KiB up", Load(64 << 10, 0)),
+        ("64 KiB down", Load(0, 64 << 10)),
+        ("64 MiB up", Load(64 << 20, 0)),
+        ("64 MiB down", Load(0, 64 << 20)),
+    ] {
+        let bare = |base| {
+            (
+                "bare",
+                load.through(runtime, base, |body| body, hyper.clone()),
+            )
+        };
+        let ours = load.through(runtime, base, |body| body, retry.layer(hyper.clone()));
+        let idle = load.through(
+            runtime,
+            base,
+            |body| body,
+            hyper.clone().map_response(|r| r),
+        );
+        row(
+            &format!("hyper, {size}"),
+            vec![bare(base), (OURS, ours), (IDLE, idle)],
+        );
+        row(
+            &format!("axum, {size}"),
+            vec![bare(base), (OURS, bare(layered).1), (IDLE, bare(idling).1)],
+        );
+
+        row(&format!("reqwest, {size}"), reqwests(load, base));
 
         let (bare, ours) = (channel.clone(), retry.layer(channel.clone()));
         let (bare, ours) = if load.0 + load.1 == 0 {

@@ -17,6 +17,8 @@ pub(crate) fn read(mut b: Builder, keys: &mut Keys<'_>) -> Result<Builder, Build
     b = keys.apply("deadline", b, time_limit, Builder::deadline)?;
     b = keys.apply("attempt_timeout", b, time_limit, Builder::attempt_timeout)?;
     b = keys.apply("total_timeout", b, time_limit, Builder::total_timeout)?;
+    b = keys.apply("idle_timeout", b, time_limit, Builder::idle_timeout)?;
+    b = keys.apply("resume", b, Setting::flag, Builder::resume)?;
     b = keys.apply("statuses", b, statuses, Builder::statuses)?;
     b = keys.apply("grpc_codes", b, |s| s.each(grpc_code), Builder::grpc_codes)?;
     b = keys.apply("idempotent", b, Setting::flag, Builder::idempotent)?;

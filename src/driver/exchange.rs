@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::task::{Context, Poll};
+use std::time::Instant;
 
 use super::route::Route;
 use crate::destination::Destination;
@@ -14,8 +15,6 @@ pub(crate) trait Exchange<Res, E> {
     type Request;
     /// A response in a form that can be read from while the driver holds it.
     type Held;
-    /// The response that the caller gets.
-    type Response;
 
     /// Whether first attempts are timed even when no limit calls for it.
     const ALWAYS_TIMED: bool = false;
@@ -31,17 +30,19 @@ pub(crate) trait Exchange<Res, E> {
     /// Notes that an attempt's future is pending.
     fn note_pending(&mut self) {}
 
+    /// Ready when attempt `number`, whose future is pending, has stalled.
+    fn poll_stalled(&mut self, _number: u32, _: &mut Context<'_>) -> Poll<()> {
+        Poll::Pending
+    }
+
     /// The first look at a result, which is all that most successes need.
     fn classify(&self, result: &Result<Res, E>) -> (Classified, Unread);
-
-    /// Hands over a first-try success that has nothing unread.
-    fn pass(&mut self, response: Res) -> Self::Response;
 
     fn hold(response: Res) -> Self::Held;
 
     /// Completes the classification of attempt `number`.
     fn poll_examine(
-        &self,
+        &mut self,
         number: u32,
         _: &mut Received<Self::Held>,
         _: &mut Context<'_>,
@@ -74,13 +75,32 @@ pub(crate) trait Exchange<Res, E> {
 
     /// Drops what was prepared for the next attempt, such as a hook that is still running.
     fn call_off(&mut self);
+}
 
-    /// Hands over the request's result.
+/// How an exchange ends. `S` is the inner service, and `T` a response as the driver holds it.
+pub(crate) trait Handover<S, Res, T>: Sized {
+    /// The response that the caller gets.
+    type Response;
+
+    /// Hands over a first-try success that has nothing unread.
+    fn pass(self, response: Res, rest: Rest<S>) -> Self::Response;
+
+    /// Hands over any other result.
     fn finish(
-        &mut self,
-        result: Result<Self::Held, Error>,
+        self,
+        result: Result<T, Error>,
         report: &Report,
+        rest: Rest<S>,
     ) -> Result<Self::Response, Error>;
+}
+
+/// What a request needs beside its exchange, if it is to go on after its response was handed over.
+pub(crate) struct Rest<S> {
+    pub service: Option<S>,
+    /// Where the response came from.
+    pub from: Destination,
+    /// When a first-try success began.
+    pub began: Option<Instant>,
 }
 
 pub(crate) type Edited = Result<Option<Destination>, BoxError>;

@@ -5,7 +5,7 @@ use std::time::Instant;
 use pin_project_lite::pin_project;
 use tower::Service;
 
-use super::exchange::{Exchange, Received, Unread};
+use super::exchange::{Exchange, Handover, Received, Rest, Unread};
 use super::nesting::Inside;
 use super::retries::{Retries, Stage};
 use super::steps::Loop;
@@ -24,15 +24,15 @@ pin_project! {
         #[pin]
         first: Option<F>,
         service: Option<S>,
-        exchange: X,
+        // `None` once the request has finished.
+        exchange: Option<X>,
         destination: Destination,
         state: State<F, T>,
     }
 }
 
 enum State<F, T> {
-    /// The first attempt is running. Without one, a cooldown holds it back; or, with no service
-    /// either, the request has finished.
+    /// The first attempt is running. Without one, a cooldown holds it back.
     First(Watch),
     Retries(Rare<Retries<F, T>>),
 }
@@ -53,7 +53,7 @@ impl<S, F, X, T> ResponseFuture<S, F, X, T> {
         Self {
             first,
             service,
-            exchange,
+            exchange: Some(exchange),
             destination: to,
             state: State::First(Watch::default()),
         }
@@ -70,7 +70,7 @@ impl<S, F, X, T, Res, E> ResponseFuture<S, F, X, T>
 where
     S: Service<X::Request, Future = F, Error = E>,
     F: Future<Output = Result<Res, E>>,
-    X: Exchange<Res, E, Held = T>,
+    X: Exchange<Res, E, Held = T> + Handover<S, Res, T>,
     E: Into<BoxError>,
 {
     /// Polls the request. `report` receives the report, if the caller wants it.
@@ -82,11 +82,14 @@ where
         cx: &mut Context<'_>,
     ) -> Poll<Result<X::Response, Error>> {
         let mut this = self.as_mut().project();
-        let (State::First(watch), Some(first)) = (this.state, this.first.as_mut().as_pin_mut())
-        else {
+        let (State::First(watch), Some(first), Some(exchange)) = (
+            this.state,
+            this.first.as_mut().as_pin_mut(),
+            &mut *this.exchange,
+        ) else {
             return rebuilt(self.drive_retries(None, reset, report, cx));
         };
-        let (exchange, route) = (&mut *this.exchange, X::route);
+        let route = X::route;
         if (X::ALWAYS_TIMED || route(exchange).is_timed) && watch.began.is_none() {
             watch.began = Some(route(exchange).now());
         }
@@ -104,8 +107,13 @@ where
             Ok(response) if look.verdict == Verdict::Success && unread == Unread::Nothing => {
                 let to = *this.destination;
                 route(exchange).succeed_at_once(to, look.answer, watch.began, report);
-                *this.service = None;
-                Poll::Ready(Ok(exchange.pass(response)))
+                let rest = Rest {
+                    service: this.service.take(),
+                    from: to,
+                    began: watch.began,
+                };
+                (this.exchange.take())
+                    .map_or(Poll::Pending, |x| Poll::Ready(Ok(x.pass(response, rest))))
             }
             result => {
                 let stage = Stage::Received(Received::new((look, unread), result, X::hold));
@@ -114,8 +122,11 @@ where
         }
     }
 
-    /// Ready when the first attempt has timed out or is due to be hedged.
-    fn poll_timer(watch: &mut Watch, exchange: &X, cx: &mut Context<'_>) -> Poll<()> {
+    /// Ready when the first attempt has stalled or timed out, or is due to be hedged.
+    fn poll_timer(watch: &mut Watch, exchange: &mut X, cx: &mut Context<'_>) -> Poll<()> {
+        if exchange.poll_stalled(1, cx).is_ready() {
+            return Poll::Ready(());
+        }
         if let (None, Some(began), route) = (&watch.timer, watch.began, exchange.route()) {
             let hedge = route.hedge_after(|| exchange.facts().hedgeable);
             let hedge = hedge.map(|delay| after(began, delay));
@@ -139,7 +150,9 @@ where
         cx: &mut Context<'_>,
     ) -> Poll<Result<X::Response, Error>> {
         let mut this = self.project();
-        let (exchange, to) = (this.exchange, *this.destination);
+        let (Some(exchange), to) = (&mut *this.exchange, *this.destination) else {
+            panic!("`ResponseFuture` polled after it finished");
+        };
         // A success that only needed a closer look allocates nothing either.
         let success = first.take_if(|first| match first {
             Stage::Received(received) if received.unread != Unread::Nothing => {
@@ -148,45 +161,71 @@ where
             }
             _ => false,
         });
-        if let (Some(Stage::Received(received)), State::First(watch)) = (success, &*this.state) {
-            let (answer, route) = (received.classified.answer, exchange.route());
-            route.succeed_at_once(to, answer, watch.began, report);
-            *this.service = None;
-            let report = Report::first_try(answer, None);
-            let result = (received.result).map_err(|error| Error::new(report.clone(), Some(error)));
-            return Poll::Ready(exchange.finish(result, &report));
-        }
-        let now = exchange.route().now();
-        let start = |began| Retries::new(exchange.route(), to, &exchange.facts(), began);
-        match (&*this.state, first) {
-            (State::First(_), None) if this.service.is_some() => {
-                *this.state = State::Retries(Rare(Some(start(now))))
+        let (result, finished, from, began) = match (success, &mut *this.state) {
+            (Some(Stage::Received(received)), State::First(watch)) => {
+                let (answer, route) = (received.classified.answer, exchange.route());
+                route.succeed_at_once(to, answer, watch.began, report);
+                let report = Report::first_try(answer, None);
+                let failed = |error| Error::new(report.clone(), Some(error));
+                (received.result.map_err(failed), report, to, watch.began)
             }
-            (State::First(watch), Some(stage)) => {
-                let mut retries = start(watch.began.unwrap_or(now));
-                let hedge_after = retries.route.hedge_after(|| exchange.facts().hedgeable);
-                retries.begin(stage, watch.inside, None);
-                (retries.machine).on_first_sent(watch.began.is_some(), hedge_after);
-                *this.state = State::Retries(Rare(Some(retries)));
+            (_, state) => {
+                let now = exchange.route().now();
+                let Some(own) = state.retries(exchange, to, first, now) else {
+                    return Poll::Pending;
+                };
+                let mut parts = Loop {
+                    own,
+                    first: this.first.as_mut(),
+                    service: this.service,
+                    reset,
+                    exchange,
+                    trial: None,
+                    now,
+                };
+                let stop = ready!(parts.poll(cx));
+                let (result, finished) = parts.finish(stop);
+                report.map(|report| report.insert(finished.clone()));
+                (result, finished, own.machine.destination(), None)
             }
-            _ => {}
-        }
-        let State::Retries(Rare(Some(own))) = this.state else {
-            panic!("`ResponseFuture` polled after it finished");
         };
-        let mut parts = Loop {
-            own,
-            first: this.first.as_mut(),
-            service: this.service,
-            reset,
-            exchange,
-            now,
-        };
-        let (result, finished) = ready!(parts.poll(cx));
         this.first.set(None);
-        (*this.state, *this.service) = (State::First(Watch::default()), None);
-        report.map(|report| report.insert(finished));
-        Poll::Ready(result)
+        *this.state = State::First(Watch::default());
+        let service = this.service.take();
+        let rest = Rest {
+            service,
+            from,
+            began,
+        };
+        (this.exchange.take()).map_or(Poll::Pending, |x| {
+            Poll::Ready(x.finish(result, &finished, rest))
+        })
+    }
+}
+
+impl<F, T> State<F, T> {
+    /// The request's box. If it has none yet, this makes one that takes over the `first` attempt.
+    fn retries<Res, E>(
+        &mut self,
+        exchange: &impl Exchange<Res, E>,
+        to: Destination,
+        first: Option<Stage<F, T>>,
+        now: Instant,
+    ) -> Option<&mut Retries<F, T>> {
+        if let Self::First(watch) = self {
+            let (route, facts) = (exchange.route(), exchange.facts());
+            let mut retries = Retries::new(route, to, &facts, watch.began.unwrap_or(now));
+            if let Some(stage) = first {
+                retries.begin(stage, watch.inside, None);
+                let hedge_after = route.hedge_after(|| facts.hedgeable);
+                (retries.machine).on_first_sent(watch.began.is_some(), hedge_after);
+            }
+            *self = Self::Retries(Rare(Some(retries)));
+        }
+        match self {
+            Self::Retries(retries) => retries.0.as_deref_mut(),
+            Self::First(_) => None,
+        }
     }
 }
 

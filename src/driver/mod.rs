@@ -3,7 +3,9 @@
 //!
 //! [`ResponseFuture`] holds the first attempt and little else. Everything that only a failure, a
 //! hedge or a cooldown needs is boxed, in `retries`. The loop that works on it is in `steps`.
+//! A [`Continuation`] runs the same loop again when a response's body ends early.
 
+mod continuation;
 mod exchange;
 mod future;
 mod latency;
@@ -12,7 +14,9 @@ mod retries;
 mod route;
 mod steps;
 
-pub(crate) use exchange::{Abort, Edited, Exchange, Received, Unread};
+pub(crate) use continuation::Continuation;
+pub(crate) use exchange::{Abort, Edited, Exchange, Handover, Received, Rest, Unread};
 pub(crate) use future::impl_future;
 pub use future::{ResponseFuture, WithReport};
 pub(crate) use route::{Route, Shared};
+pub(crate) use steps::reset;

@@ -115,8 +115,8 @@ impl<F, T> Retries<F, T> {
 
 impl<F, T> Drop for Retries<F, T> {
     fn drop(&mut self) {
+        self.drop_attempts(Target::default());
         if !self.told_finished {
-            self.drop_attempts(Target::default());
             self.route.emit(Target::default(), EventKind::Cancelled);
         }
     }

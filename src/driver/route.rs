@@ -44,7 +44,7 @@ pub(crate) struct Route {
     interest: Option<Interest>,
     /// Whether a request may have to be sent later or again, and so must be kept.
     pub resends: bool,
-    /// Whether a timeout or a hedge may interrupt a first attempt.
+    /// Whether a timeout, a stall or a hedge may interrupt a first attempt.
     pub(super) interrupts: bool,
     /// Whether anything depends on when the first attempt began.
     pub(super) is_timed: bool,
@@ -58,8 +58,7 @@ impl Route {
         observers: Arc<[Arc<dyn Observer>]>,
     ) -> Self {
         let settings = policy.settings();
-        let timeout = settings.attempt_timeout.or(settings.total_timeout);
-        let interrupts = timeout.is_some() || settings.hedge.is_some();
+        let interrupts = settings.times_out() || settings.hedge.is_some();
         let latency = percentile(&policy).map(|percentile| Arc::new(Latency::new(percentile)));
         let interests = observers.iter().map(|observer| observer.interest());
         let interests = interests.chain(latency.as_ref().map(|_| Interest::TIMED));
@@ -174,7 +173,7 @@ impl Route {
     }
 
     /// Tells the observers. Returns the scope that one of them wants an attempt to run in.
-    pub(super) fn emit(&self, target: Target<'_>, kind: EventKind<'_>) -> Option<Scoped> {
+    pub(crate) fn emit(&self, target: Target<'_>, kind: EventKind<'_>) -> Option<Scoped> {
         let route = &self.name;
         let event = Event {
             route,

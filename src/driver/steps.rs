@@ -9,7 +9,7 @@ use tower::Service;
 use super::exchange::{Abort, Exchange, Received};
 use super::nesting::{self, Inside, Retrying};
 use super::retries::{Retries, Running, Stage};
-use crate::destination::{Admission, Ask, Permit};
+use crate::destination::{Admission, Ask, Destination, Ending, Permit};
 use crate::machine::{Classified, Step};
 use crate::report::{BoxError, Error, ErrorKind, EventKind, Report, Role, Scope};
 use crate::report::{StopReason, Verdict};
@@ -17,6 +17,9 @@ use crate::time::{SleepKind, after};
 
 /// How long failed attempts may go on using their connections while the request waits.
 const DRAIN_TIME: Duration = Duration::from_secs(1);
+
+/// What the destination has yet to be told of an attempt whose head was a success.
+pub(super) type Trial = (Permit, Ending);
 
 /// The parts of a request, borrowed for one poll.
 pub(super) struct Loop<'a, S, F, X, T> {
@@ -27,6 +30,8 @@ pub(super) struct Loop<'a, S, F, X, T> {
     /// Makes the service give up whatever its `poll_ready` has reserved or queued for.
     pub reset: fn(&mut S),
     pub exchange: &'a mut X,
+    /// If this is given, a success is not recorded with its destination but left here.
+    pub trial: Option<&'a mut Option<Trial>>,
     /// The time, read again whenever the user's code or an attempt has run.
     pub now: Instant,
 }
@@ -38,16 +43,14 @@ where
     X: Exchange<Res, E, Held = T>,
     E: Into<BoxError>,
 {
-    pub(super) fn poll(
-        &mut self,
-        cx: &mut Context<'_>,
-    ) -> Poll<(Result<X::Response, Error>, Report)> {
+    /// Ready when the request has stopped.
+    pub(super) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Abort> {
         self.drain(cx);
         self.poll_attempts(cx);
         let mut cause = None;
         loop {
             let step = match self.own.machine.poll(self.now) {
-                Step::Stop(reason) => return Poll::Ready(self.finish(reason, cause)),
+                Step::Stop(reason) => return Poll::Ready((reason, cause)),
                 step => step,
             };
             cause = None;
@@ -136,6 +139,7 @@ where
         let mut index = 0;
         self.now = self.own.route.now();
         while let Some(running) = self.own.running.get_mut(index) {
+            let number = running.number;
             let future = match &mut running.stage {
                 Stage::First => self.first.as_mut().as_pin_mut(),
                 Stage::Sent(future) => Some(future.as_mut()),
@@ -150,11 +154,14 @@ where
                     }
                     let look = self.exchange.classify(&result);
                     running.stage = Stage::Received(Received::new(look, result, X::hold));
+                } else if self.exchange.poll_stalled(number, cx).is_ready() {
+                    self.own.machine.on_stalled(self.now, number);
+                    self.end(number, true);
+                    continue;
                 } else {
                     self.exchange.note_pending();
                 }
             }
-            let number = running.number;
             if let Stage::Received(received) = &mut running.stage
                 && self.exchange.poll_examine(number, received, cx).is_ready()
             {
@@ -198,14 +205,31 @@ where
             ),
             _ => (None, timeout),
         };
-        let inner_report = result
-            .as_ref()
-            .and_then(|r| Error::inner_report(r.as_ref().err()?));
-        classified.inner_decided |=
-            running.inside.gave_up() || inner_report.is_some_and(Report::is_final);
-        classified.is_response = matches!(result, Some(Ok(_)));
+        classified.inner_decided |= running.inside.gave_up();
         classified.inner_is_retrying = running.inside.is_retrying();
         classified.cut_off = cut_off;
+        let (to, ending) = self.take_result(number, result, classified);
+        match &mut self.trial {
+            Some(trial) if classified.verdict == Verdict::Success => {
+                **trial = Some((running.permit, ending));
+            }
+            _ => (self.own.route.ledger).record(to, running.permit, ending, self.now),
+        }
+        (self.own).tell_ended(number, running.scope, self.exchange.target());
+    }
+
+    /// Tells the exchange and the machine of the result of attempt `number`. Returns its
+    /// destination, and what that should be told.
+    pub(super) fn take_result(
+        &mut self,
+        number: u32,
+        result: Option<Result<T, BoxError>>,
+        mut classified: Classified,
+    ) -> (Destination, Ending) {
+        let own = &mut *self.own;
+        let inner_report = (result.as_ref()).and_then(|r| Report::find(&**r.as_ref().err()?));
+        classified.inner_decided |= inner_report.is_some_and(Report::is_final);
+        classified.is_response = matches!(result, Some(Ok(_)));
         let (to, round_began) = own.machine.origin_of(number);
         if classified.verdict == Verdict::Success {
             (own.route).record_latency(self.now.saturating_duration_since(round_began));
@@ -214,13 +238,10 @@ where
         }
         let (keep, ending) =
             (own.machine).on_result(self.now, number, classified, &self.exchange.facts());
-        own.route
-            .ledger
-            .record(to, running.permit, ending, self.now);
         if keep {
             (own.kept, own.drain_timer) = (result, None);
         }
-        own.tell_ended(number, running.scope, self.exchange.target());
+        (to, ending)
     }
 
     /// Waits for the inner service to be ready, and sends the next attempt.
@@ -272,15 +293,12 @@ where
         }
     }
 
-    fn finish(
-        &mut self,
-        reason: StopReason,
-        cause: Option<BoxError>,
-    ) -> (Result<X::Response, Error>, Report) {
+    /// Ends a request that has stopped, and tells the observers.
+    pub(super) fn finish(&mut self, (reason, cause): Abort) -> (Result<T, Error>, Report) {
         let (own, target) = (&mut *self.own, self.exchange.target());
         own.told_finished = true;
         own.drop_attempts(target);
-        let report = own.machine.take_report(reason);
+        let report = own.machine.report(reason);
         own.route.emit(target, EventKind::Finished(&report));
         if report.is_final() {
             nesting::note_giving_up();
@@ -289,8 +307,13 @@ where
             Some(Ok(response)) => Ok(response),
             failure => Err(Error::new(report.clone(), failure.and_then(Result::err))),
         };
-        (self.exchange.finish(result, &report), report)
+        (result, report)
     }
+}
+
+/// Makes a service give up what it has reserved. A clone starts out not ready, and holds nothing.
+pub(crate) fn reset<S: Clone>(service: &mut S) {
+    *service = service.clone();
 }
 
 /// Runs `work` in `scope`. `None` only if the scope fails to run it.

@@ -1,4 +1,5 @@
 use std::pin::Pin;
+use std::sync::PoisonError;
 use std::task::{Context, Poll};
 
 use bytes::{Buf, Bytes};
@@ -6,6 +7,7 @@ use http_body::{Frame, SizeHint};
 
 use super::replay::{Reader, Source};
 use crate::report::BoxError;
+use crate::sync::{Mutex, lock, unlocked};
 
 /// A request body that the layer can send again, whatever it is made from.
 ///
@@ -26,7 +28,8 @@ pub struct Body(pub(super) Kind);
 
 pub(super) enum Kind {
     Memory(Bytes),
-    Stream(Source),
+    /// The mutex makes the body `Sync`.
+    Stream(Mutex<Source>),
     Replay(Reader),
 }
 
@@ -45,12 +48,12 @@ impl Body {
         if body.is_end_stream() {
             return Self::empty();
         }
-        Self(Kind::Stream(Box::pin(Erased { body })))
+        Self(Kind::Stream(Mutex::new(Box::pin(Erased { body }))))
     }
 
     pub(super) fn into_source(self) -> Source {
         match self.0 {
-            Kind::Stream(source) => source,
+            Kind::Stream(source) => source.into_inner().unwrap_or_else(PoisonError::into_inner),
             _ => Box::pin(self),
         }
     }
@@ -67,7 +70,7 @@ impl http_body::Body for Body {
         match &mut self.0 {
             Kind::Memory(bytes) if bytes.is_empty() => Poll::Ready(None),
             Kind::Memory(bytes) => Poll::Ready(Some(Ok(Frame::data(std::mem::take(bytes))))),
-            Kind::Stream(source) => source.as_mut().poll_frame(cx),
+            Kind::Stream(source) => unlocked(source).as_mut().poll_frame(cx),
             Kind::Replay(reader) => Pin::new(reader).poll_frame(cx),
         }
     }
@@ -75,7 +78,7 @@ impl http_body::Body for Body {
     fn is_end_stream(&self) -> bool {
         match &self.0 {
             Kind::Memory(bytes) => bytes.is_empty(),
-            Kind::Stream(source) => source.is_end_stream(),
+            Kind::Stream(source) => lock(source).is_end_stream(),
             Kind::Replay(reader) => reader.is_end_stream(),
         }
     }
@@ -83,7 +86,7 @@ impl http_body::Body for Body {
     fn size_hint(&self) -> SizeHint {
         match &self.0 {
             Kind::Memory(bytes) => SizeHint::with_exact(bytes.len() as u64),
-            Kind::Stream(source) => source.size_hint(),
+            Kind::Stream(source) => lock(source).size_hint(),
             Kind::Replay(reader) => reader.size_hint(),
         }
     }

@@ -11,7 +11,7 @@ use super::response_body::ResponseBody;
 use crate::driver::{Received, Unread};
 use crate::machine::Classified;
 use crate::policy::Settings;
-use crate::report::{Answer, ErrorKind, Verdict};
+use crate::report::{Answer, ErrorKind, Scan, Verdict};
 
 #[inline]
 pub(super) fn by_status(settings: &Settings, status: u16) -> Classified {
@@ -74,16 +74,29 @@ pub(super) fn poll_further<R: Body<Data = Bytes>>(
     if let (true, Unread::BodyPrefix, Some((limit, classify))) =
         (reads_body, received.unread, &settings.classify_body)
     {
-        ready!(response.body_mut().poll_read(*limit, cx));
-        if let Some(prefix) = response.body().prefix(*limit) {
-            classify(response.status(), response.headers(), prefix).map(overrule);
+        while let Some(bytes) = response.body().prefix(*limit) {
+            let (seen, is_all) = (
+                bytes.len(),
+                bytes.len() >= *limit || !response.body().has_unread(),
+            );
+            match classify(response.status(), response.headers(), bytes, is_all) {
+                Scan::NeedMore if !is_all => {
+                    ready!(response.body_mut().poll_read(seen + 1, *limit, cx))
+                }
+                Scan::Verdict(verdict) => {
+                    overrule(verdict);
+                    break;
+                }
+                _ => break,
+            }
         }
     }
     received.unread = Unread::Body;
     if reads_body && result.verdict == Verdict::Success {
         if let Some(limit) = settings.buffer_responses {
             // One byte more, so that a body of just the limit is read to its end.
-            ready!(response.body_mut().poll_read(limit.saturating_add(1), cx));
+            let limit = limit.saturating_add(1);
+            ready!(response.body_mut().poll_read(limit, limit, cx));
         }
         if response.body().prefix(0).is_none() {
             *result = Classified::error(Verdict::Transient, ErrorKind::ResponseBody);

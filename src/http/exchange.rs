@@ -6,6 +6,7 @@ use http::{Request, Response};
 
 use super::classify_error::classify_error;
 use super::classify_response::{by_head, looks_further, poll_further};
+use super::idle::Idle;
 use super::kept_request::{KeptRequest, Options};
 use super::libraries::Inner;
 use super::request_body::RequestBody;
@@ -13,22 +14,22 @@ use super::response_body::ResponseBody;
 use super::route::HttpRoute;
 use super::trace::Trace;
 use super::wire::Wire;
-use super::{grpc, hint, reported};
+use super::{grpc, hint};
 use crate::destination::Destination;
 use crate::driver::{Abort, Edited, Exchange, Received, Route, Unread};
 use crate::machine::{Classified, Facts, Hook, Sending};
-use crate::report::{Answer, Attempt, Error, ErrorKind, Report, Role, StopReason, Target, Verdict};
+use crate::report::{Answer, Attempt, ErrorKind, Report, Role, Target, Verdict};
 
 /// The part of a [`ResponseFuture`](crate::ResponseFuture) that keeps an HTTP request with a body of
-/// type `B`. `P` is [`Client`](crate::Client), [`Server`](crate::Server) or `reqwest::Client`.
-pub struct HttpExchange<B, P> {
-    request: KeptRequest<B>,
-    marker: PhantomData<fn(P)>,
+/// type `B`. `P` is the layer's marker, and `W` is `reqwest::Client` for reqwest's types.
+pub struct HttpExchange<B, P, W = ()> {
+    pub(super) request: KeptRequest<B>,
+    marker: PhantomData<fn(P, W)>,
 }
 
-partial_debug!(HttpExchange<B, P>);
+partial_debug!(HttpExchange<B, P, W>);
 
-impl<B: RequestBody, P> HttpExchange<B, P> {
+impl<B: RequestBody, P, W> HttpExchange<B, P, W> {
     #[inline(always)]
     pub(crate) fn new(
         request: &mut Request<B>,
@@ -43,10 +44,9 @@ impl<B: RequestBody, P> HttpExchange<B, P> {
     }
 }
 
-impl<B, P, Res: Wire<B>, E> Exchange<Res, E> for HttpExchange<B, P> {
+impl<B, P, W, Res: Wire<B>, E> Exchange<Res, E> for HttpExchange<B, P, W> {
     type Request = Res::Request;
     type Held = Response<ResponseBody<Res::Body>>;
-    type Response = Res::Output;
 
     const ALWAYS_TIMED: bool = true;
 
@@ -79,6 +79,10 @@ impl<B, P, Res: Wire<B>, E> Exchange<Res, E> for HttpExchange<B, P> {
         self.request.note_pending();
     }
 
+    fn poll_stalled(&mut self, number: u32, cx: &mut Context<'_>) -> Poll<()> {
+        self.request.poll_stalled(number, cx)
+    }
+
     #[inline(always)]
     fn classify(&self, result: &Result<Res, E>) -> (Classified, Unread) {
         let Ok(response) = result else {
@@ -93,16 +97,17 @@ impl<B, P, Res: Wire<B>, E> Exchange<Res, E> for HttpExchange<B, P> {
         {
             look = Classified::answered(Verdict::Transient, look.answer);
         }
-        match looks_further(settings) {
+        // The user's classifiers know nothing of ranges, and the body checks these answers itself.
+        if request.is_resuming() && matches!(look.answer, Answer::Status(200 | 206 | 416)) {
+            return (
+                Classified::answered(Verdict::Success, look.answer),
+                Unread::Nothing,
+            );
+        }
+        match looks_further(settings) || settings.idle_timeout.is_some() {
             true => (look, Unread::Head),
             false => (look, Unread::Nothing),
         }
-    }
-
-    #[inline(always)]
-    fn pass(&mut self, response: Res) -> Res::Output {
-        self.request.body.release(Some(1));
-        response.pass()
     }
 
     fn hold(response: Res) -> Self::Held {
@@ -110,12 +115,21 @@ impl<B, P, Res: Wire<B>, E> Exchange<Res, E> for HttpExchange<B, P> {
     }
 
     fn poll_examine(
-        &self,
+        &mut self,
         number: u32,
         received: &mut Received<Self::Held>,
         cx: &mut Context<'_>,
     ) -> Poll<()> {
+        let upload = self.request.unwatch(number);
         let (request, route) = (&self.request, &*self.request.route);
+        if let (Ok(response), Unread::Head, Some(limit)) = (
+            &mut received.result,
+            received.unread,
+            route.idle_timeout(request.inner),
+        ) {
+            let new = || Idle::new(limit, &route.core.shared.clock);
+            response.body_mut().watch(upload.unwrap_or_else(new));
+        }
         let mut progress = Poll::Ready(());
         if received.unread != Unread::Nothing {
             // A gRPC reply's headers commit the call, and its stream may never end.
@@ -141,6 +155,7 @@ impl<B, P, Res: Wire<B>, E> Exchange<Res, E> for HttpExchange<B, P> {
     }
 
     fn fail(&mut self, number: u32, result: &mut Classified, to: Destination) {
+        self.request.unwatch(number);
         let (request, trace) = (&self.request, self.request.trace(number));
         // The client's future has been dropped, so it will not send the request now.
         let unconnected =
@@ -200,36 +215,5 @@ impl<B, P, Res: Wire<B>, E> Exchange<Res, E> for HttpExchange<B, P> {
 
     fn call_off(&mut self) {
         self.request.call_off();
-    }
-
-    fn finish(
-        &mut self,
-        mut result: Result<Self::Held, Error>,
-        report: &Report,
-    ) -> Result<Res::Output, Error> {
-        let request = &mut self.request;
-        let winner = report.decisive().filter(|_| result.is_ok());
-        request.call_off();
-        request.body.release(winner.map(|attempt| attempt.number));
-        let layer = &request.route.layer;
-        let marks =
-            |r: &Report| layer.mark_exhausted && r.stop_reason() == StopReason::AttemptsUsed;
-        match &mut result {
-            Ok(response) => {
-                response.body_mut().hand_over();
-                reported::attach(response, report);
-                if response.extensions().get().is_some_and(marks) {
-                    reported::mark_exhausted(response.headers_mut(), request.grpc);
-                }
-            }
-            Err(error) => {
-                error.0.grpc = request.grpc;
-                error.0.marked |= marks(error.report());
-                if request.grpc && error.is_timeout() && error.0.source.is_none() {
-                    error.0.source = (layer.libraries.grpc_timeout)();
-                }
-            }
-        }
-        result.map(Res::close)
     }
 }

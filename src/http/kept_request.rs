@@ -4,11 +4,13 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use http::Request;
 use http::request::Parts;
+use http::{HeaderName, HeaderValue, Request};
 
+use super::body::Body;
 use super::classify_error::{Evidence, Sends};
 use super::head::Head;
+use super::idle::Idle;
 use super::libraries::Inner;
 use super::request_body::{BodyFactory, KeptBody, RequestBody};
 use super::route::HttpRoute;
@@ -38,6 +40,41 @@ struct Extras {
     /// The hook while it runs for the next attempt, and then the head that it has made.
     hook: Option<HookFuture<Parts>>,
     edit: Option<Box<Parts>>,
+    /// The attempts that are watched for a stall until their response's head comes.
+    stalls: Vec<(u32, Idle)>,
+    /// How long the head of a resume may take, once the request resumes a body.
+    resume: Option<Option<Duration>>,
+}
+
+/// A body in memory that is longer than this may not fit the connection's buffers.
+const BUFFERED: usize = 256 * 1024;
+
+/// A factory for a long body in memory, which goes out as a stream so that a stall shows. reqwest
+/// cannot follow a redirect with a stream, and a layer around it may need the bytes to sign them.
+#[cold]
+fn slicing<B: RequestBody>(body: &mut B, route: &HttpRoute, inner: Inner) -> Option<BodyFactory> {
+    let needs_bytes =
+        matches!(inner, Inner::Reqwest | Inner::ReqwestStack) && !route.is_watchable(inner);
+    let bytes = body
+        .bytes()
+        .filter(|bytes| bytes.len() > BUFFERED && !needs_bytes)?;
+    Some(Arc::new(move || Ok(bytes.clone().into())))
+}
+
+/// The streamed `body` of attempt `number`, watched for a stall if the route has an `idle_timeout`.
+fn watch_upload(
+    extras: &mut Rare<Extras>,
+    route: &HttpRoute,
+    inner: Inner,
+    number: u32,
+    body: Body,
+) -> Body {
+    let Some(limit) = route.idle_timeout(inner) else {
+        return body;
+    };
+    let (idle, body) = Idle::of_upload(limit, &route.core.shared.clock, body);
+    extras.0.get_or_insert_default().stalls.push((number, idle));
+    body
 }
 
 pub(super) struct KeptRequest<B> {
@@ -83,27 +120,36 @@ impl<B: RequestBody> KeptRequest<B> {
         if !repeatable && route.traces_first(inner) {
             trace = route.start_trace(inner, 1, request.extensions_mut());
         }
-        let guard = Guard::new(repeatable, || route.is_watchable(inner), &mut trace);
-        let body = match KeptBody::share(request.body_mut(), guard) {
-            Some(shared) => shared,
-            None if resends => {
-                let factory = options.as_ref().and_then(|own| own.factory.as_ref());
-                let charge = route.charge_for_recording(inner, repeatable, factory.is_some());
-                KeptBody::record(request.body_mut(), charge, factory)
-            }
-            None => KeptBody::Nothing,
-        };
         let extras = |options| {
             Box::new(Extras {
                 options,
                 ..Extras::default()
             })
         };
+        let mut extras = Rare(options.map(extras));
+        let watches = route.idle_timeout(inner).is_some();
+        let guard = Guard::new(repeatable, || route.is_watchable(inner), &mut trace);
+        let sliced = watches
+            .then(|| slicing(request.body_mut(), &route, inner))
+            .flatten();
+        let shared = sliced
+            .is_none()
+            .then(|| KeptBody::share(request.body_mut(), guard));
+        let body = match shared.flatten() {
+            Some(shared) => shared,
+            None if resends || watches => {
+                let factory = sliced.or_else(|| extras.0.as_ref()?.options.factory.clone());
+                let charge = route.charge_for_recording(inner, repeatable, factory.is_some());
+                let watch = |body| watch_upload(&mut extras, &route, inner, 1, body);
+                KeptBody::record(request.body_mut(), charge, factory, watch)
+            }
+            None => KeptBody::Nothing,
+        };
         Self {
             route,
             head: head.unwrap_or_default(),
             body,
-            extras: Rare(options.map(extras)),
+            extras,
             inner,
             generated_key,
             repeatable,
@@ -193,7 +239,55 @@ impl<B> KeptRequest<B> {
         self.trace = route.start_trace(inner, number, &mut head.extensions);
         let is_watchable = || route.is_watchable(inner);
         let guard = Guard::new(self.repeatable, is_watchable, &mut self.trace);
-        Some(Request::from_parts(head, self.body.take_claimed(guard)?))
+        if let Some(extras) = &mut self.extras.0
+            && let Some(Some(limit)) = extras.resume
+        {
+            extras
+                .stalls
+                .push((number, Idle::new(limit, &route.core.shared.clock)));
+        }
+        let watch = |body| watch_upload(&mut self.extras, route, inner, number, body);
+        Some(Request::from_parts(
+            head,
+            self.body.take_claimed(guard, watch)?,
+        ))
+    }
+
+    /// Makes the later attempts resumes with these `headers`, whose heads may take up to `limit`.
+    pub(super) fn resume_with(
+        &mut self,
+        headers: [(HeaderName, HeaderValue); 2],
+        limit: Option<Duration>,
+    ) -> Option<()> {
+        let mut head = self.head.rebuild()?;
+        for (name, value) in headers {
+            head.headers.try_insert(name, value).ok()?;
+        }
+        self.head = Head::copy(&Request::from_parts(head, ()));
+        let extras = self.extras.0.get_or_insert_default();
+        (extras.resume, extras.stalls) = (Some(limit), Vec::new());
+        Some(())
+    }
+
+    #[inline]
+    pub(super) fn is_resuming(&self) -> bool {
+        (self.extras.0.as_ref()).is_some_and(|extras| extras.resume.is_some())
+    }
+
+    pub(super) fn poll_stalled(&mut self, number: u32, cx: &mut Context<'_>) -> Poll<()> {
+        let mut stalls = self
+            .extras
+            .0
+            .iter_mut()
+            .flat_map(|extras| &mut extras.stalls);
+        (stalls.find(|(of, _)| *of == number)).map_or(Poll::Pending, |(_, idle)| idle.poll_head(cx))
+    }
+
+    /// Stops watching attempt `number` for a stall.
+    pub(super) fn unwatch(&mut self, number: u32) -> Option<Idle> {
+        let stalls = &mut self.extras.0.as_mut()?.stalls;
+        let index = stalls.iter().position(|(of, _)| *of == number)?;
+        Some(stalls.swap_remove(index).1)
     }
 
     #[inline]

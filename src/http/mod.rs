@@ -9,8 +9,10 @@ mod error_text;
 mod exchange;
 mod grpc;
 mod grpc_timeout;
+mod handover;
 mod head;
 mod hint;
+mod idle;
 mod kept_request;
 mod libraries;
 mod memory;
@@ -29,19 +31,22 @@ pub use body::Body;
 pub use body_error::BodyError;
 pub(crate) use classify_error::{Evidence, classify_error, reclassify_error};
 pub use exchange::HttpExchange;
+pub(crate) use handover::Unresumed;
 pub(crate) use head::host_of;
+pub(crate) use idle::{Idle, stalled};
 pub(crate) use kept_request::Options;
 pub(crate) use libraries::{Inner, Libraries};
 pub(crate) use memory::Memory;
 pub use reported::Reported;
 pub use request_body::RequestBody;
 pub use response_body::ResponseBody;
+pub(crate) use response_body::Resumable;
 pub(crate) use route::{HttpRoute, HttpSettings};
+pub(crate) use wire::Wire;
 #[allow(unused_imports, reason = "the features decide which are used")]
 pub(crate) use {
     error_text::recognise as recognise_text,
     libraries::Finding,
     request_body::{Rebuild, Repeat, boxed_body},
     trace::{Connection, Guard},
-    wire::Wire,
 };

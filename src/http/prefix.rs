@@ -9,7 +9,8 @@ use bytes::Bytes;
 use http::{HeaderMap, HeaderValue};
 use http_body::{Body, Frame, SizeHint};
 
-use super::body_error::BodyError;
+use super::body_error::Fault;
+use super::idle::Idle;
 use super::memory::{Charge, Memory};
 
 /// How much of a failed response is read while its request waits.
@@ -17,7 +18,7 @@ const DRAIN_LIMIT: usize = 64 * 1024;
 /// Frames read in one turn, so that a body which is always ready cannot hog the thread.
 const TURN: usize = 1024;
 
-pub(crate) type Polled<E> = Poll<Option<Result<Frame<Bytes>, BodyError<E>>>>;
+pub(crate) type Polled<E> = Poll<Option<Result<Frame<Bytes>, Fault<E>>>>;
 
 /// A body that has been read from. It yields `read` and `excess`. Then it fails if it is
 /// `truncated`, and otherwise yields `rest` or `last`.
@@ -28,7 +29,9 @@ pub(crate) struct Prefixed<B: Body> {
     truncated: bool,
     rest: Option<Pin<Box<B>>>,
     /// The trailers or the error that the body ended on.
-    last: Option<Result<Frame<Bytes>, B::Error>>,
+    last: Option<Result<Frame<Bytes>, Fault<B::Error>>>,
+    /// Ends `rest` if it stalls.
+    pub idle: Option<Idle>,
     hint: SizeHint,
     /// Once it is being drained: the bytes seen so far, and the charge for those in `read`.
     drained: Option<(usize, Charge)>,
@@ -43,14 +46,21 @@ impl<B: Body<Data = Bytes>> Prefixed<B> {
             hint: body.size_hint(),
             rest: Some(Box::pin(body)),
             last: None,
+            idle: None,
             drained: None,
         }
     }
 
-    /// Reads until `limit` bytes are held, or the body has ended or failed.
-    pub(crate) fn poll_read(&mut self, limit: usize, cx: &mut Context<'_>) -> Poll<()> {
+    /// Reads until `least` bytes are held, or the body has ended or failed. The first `limit` of
+    /// those that it holds are then in one piece.
+    pub(crate) fn poll_read(
+        &mut self,
+        least: usize,
+        limit: usize,
+        cx: &mut Context<'_>,
+    ) -> Poll<()> {
         for _ in 0..TURN {
-            let wants_more = self.read.len() + self.excess.len() < limit && self.has_more();
+            let wants_more = self.read.len() + self.excess.len() < least && self.has_more();
             // A lone frame is left as it is. Several are joined, up to the limit.
             if wants_more || !self.read.is_empty() {
                 let room = limit.saturating_sub(self.read.len());
@@ -75,6 +85,7 @@ impl<B: Body<Data = Bytes>> Prefixed<B> {
         cx: &mut Context<'_>,
     ) -> Poll<()> {
         if self.drained.is_none() {
+            self.idle = None;
             self.drained = Some((0, Charge::new(DRAIN_LIMIT, memory)));
             let (read, excess) = (take(&mut self.read), take(&mut self.excess));
             self.keep(&read);
@@ -118,26 +129,35 @@ impl<B: Body<Data = Bytes>> Prefixed<B> {
         self.truncated = room < data.len();
     }
 
-    fn has_more(&self) -> bool {
+    pub(crate) fn has_more(&self) -> bool {
         self.rest.as_ref().is_some_and(|rest| !rest.is_end_stream())
     }
 
     /// The inner body's next data. If it has ended instead, this is empty.
     fn poll_data(&mut self, cx: &mut Context<'_>) -> Poll<Bytes> {
-        if let Some(rest) = &mut self.rest {
-            self.last = match ready!(rest.as_mut().poll_frame(cx)).map(|f| f.map(Frame::into_data))
-            {
-                Some(Ok(Ok(data))) => return Poll::Ready(data),
-                Some(Ok(Err(mut trailers))) => {
-                    trailers.trailers_mut().map(unshare);
-                    Some(Ok(trailers))
-                }
-                Some(Err(error)) => Some(Err(error)),
-                None => None,
-            };
-        }
+        self.last = match ready!(self.poll_rest(cx)).map(|frame| frame.map(Frame::into_data)) {
+            Some(Ok(Ok(data))) => return Poll::Ready(data),
+            Some(Ok(Err(mut trailers))) => {
+                trailers.trailers_mut().map(unshare);
+                Some(Ok(trailers))
+            }
+            Some(Err(fault)) => Some(Err(fault)),
+            None => None,
+        };
         self.rest = None;
         Poll::Ready(Bytes::new())
+    }
+
+    fn poll_rest(&mut self, cx: &mut Context<'_>) -> Polled<B::Error> {
+        let Some(rest) = &mut self.rest else {
+            return Poll::Ready(None);
+        };
+        let polled = rest.as_mut().poll_frame(cx);
+        if (self.idle.as_mut()).is_some_and(|idle| idle.has_stalled(&polled, cx)) {
+            self.rest = None;
+            return Poll::Ready(Some(Err(Fault::Stalled)));
+        }
+        polled.map_err(Fault::Inner)
     }
 
     pub(crate) fn prefix(&self, limit: usize) -> Option<&[u8]> {
@@ -160,16 +180,16 @@ impl<B: Body<Data = Bytes>> Prefixed<B> {
             Some(Ok(Frame::data(take(&mut self.excess))))
         } else if self.truncated {
             (self.truncated, self.rest, self.last) = (false, None, None);
-            return Poll::Ready(Some(Err(BodyError::new(None))));
-        } else if let Some(rest) = &mut self.rest {
-            ready!(rest.as_mut().poll_frame(cx))
+            return Poll::Ready(Some(Err(Fault::Truncated)));
+        } else if self.rest.is_some() {
+            ready!(self.poll_rest(cx))
         } else {
             self.last.take()
         };
         if let Some(Ok(frame)) = &frame {
             self.hint = less(&self.hint, frame.data_ref().map_or(0, Bytes::len));
         }
-        Poll::Ready(frame).map_err(|error| BodyError::new(Some(error)))
+        Poll::Ready(frame)
     }
 
     pub(crate) fn is_end_stream(&self) -> bool {

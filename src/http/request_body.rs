@@ -13,7 +13,7 @@ use crate::driver::Abort;
 use crate::report::{BoxError, Role, StopReason};
 
 /// Makes a body of the inner service's type from one attempt's view of a stream.
-pub(crate) type Rebuild<B> = fn(Reader) -> B;
+pub(crate) type Rebuild<B> = fn(Body) -> B;
 
 pub(crate) type BodyFactory = Arc<dyn Fn() -> Result<Body, BoxError> + Send + Sync>;
 
@@ -44,7 +44,12 @@ pub(crate) trait Repeat: Sized {
     /// The same body again, if it is in memory.
     fn share(&mut self, guard: Guard<'_>) -> Option<Self>;
 
-    /// Takes out a body that could not be shared.
+    /// Its bytes, if it is in memory and could also be sent as a stream.
+    fn bytes(&mut self) -> Option<Bytes> {
+        None
+    }
+
+    /// Takes out the body, to send it as a stream.
     fn take_stream(&mut self) -> Option<(Body, Rebuild<Self>)> {
         None
     }
@@ -94,8 +99,15 @@ impl Repeat for Body {
         }
     }
 
+    fn bytes(&mut self) -> Option<Bytes> {
+        match &self.0 {
+            Kind::Memory(bytes) => Some(bytes.clone()),
+            _ => None,
+        }
+    }
+
     fn take_stream(&mut self) -> Option<(Body, Rebuild<Self>)> {
-        Some((take(self), |reader| Self(Kind::Replay(reader))))
+        Some((take(self), |body| body))
     }
 }
 
@@ -114,7 +126,7 @@ pub(crate) struct Recorded<B> {
     rebuild: Rebuild<B>,
     factory: Option<BodyFactory>,
     /// The body of the next attempt.
-    claimed: Option<B>,
+    claimed: Option<Reader>,
 }
 
 impl<B: RequestBody> KeptBody<B> {
@@ -126,16 +138,21 @@ impl<B: RequestBody> KeptBody<B> {
     }
 
     /// Starts to record `body`, and leaves the first attempt's reader in its place.
-    pub(crate) fn record(body: &mut B, charge: Charge, factory: Option<&BodyFactory>) -> Self {
+    pub(crate) fn record(
+        body: &mut B,
+        charge: Charge,
+        factory: Option<BodyFactory>,
+        watch: impl FnOnce(Body) -> Body,
+    ) -> Self {
         let Some((stream, rebuild)) = body.take_stream() else {
             return Self::Nothing;
         };
         let (recording, reader) = Recording::new(stream.into_source(), 1, charge);
-        *body = rebuild(reader);
+        *body = rebuild(watch(Body(Kind::Replay(reader))));
         Self::Recorded(Box::new(Recorded {
             recording,
             rebuild,
-            factory: factory.cloned(),
+            factory,
             claimed: None,
         }))
     }
@@ -174,15 +191,23 @@ impl<B> KeptBody<B> {
             }
             (replayed, _) => replayed.map_err(|reason| (reason, None))?,
         };
-        recorded.claimed = Some((recorded.rebuild)(reader));
+        recorded.claimed = Some(reader);
         Ok(())
     }
 
-    pub(crate) fn take_claimed(&mut self, guard: Guard<'_>) -> Option<B> {
+    /// The body that was secured. A stream goes through `watch`.
+    pub(crate) fn take_claimed(
+        &mut self,
+        guard: Guard<'_>,
+        watch: impl FnOnce(Body) -> Body,
+    ) -> Option<B> {
         match self {
             Self::Nothing => None,
             Self::Shared(body, share) => share(body, guard),
-            Self::Recorded(recorded) => recorded.claimed.take(),
+            Self::Recorded(recorded) => {
+                let body = Body(Kind::Replay(recorded.claimed.take()?));
+                Some((recorded.rebuild)(watch(body)))
+            }
         }
     }
 

@@ -1,3 +1,4 @@
+use std::mem::take;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
@@ -7,44 +8,120 @@ use http::Response;
 use http_body::{Body, Frame, SizeHint};
 use pin_project_lite::pin_project;
 
-use super::body_error::BodyError;
+use super::body_error::{BodyError, Fault};
+use super::idle::Idle;
 use super::memory::Memory;
 use super::prefix::{Prefixed, unshare};
+use super::route::HttpRoute;
+use crate::report::{Answer, Error, EventKind, Report, StopReason, Target};
+use crate::sync::{Mutex, lock, unlocked};
 
 pin_project! {
     /// The inner service's response body, with whatever the layer has read of it put back in front.
+    /// From a layer that is [`resuming`](crate::RetryLayer::resuming), it continues itself.
     pub struct ResponseBody<B: Body> {
         #[pin]
         untouched: Option<B>,
-        opened: Option<Box<Prefixed<B>>>,
+        state: State<B>,
     }
 }
 
+enum State<B: Body> {
+    /// The body is `untouched` or empty. After a first-try success, this route hears if it fails.
+    Passed(Option<Arc<HttpRoute>>),
+    Opened(Box<Opened<B>>),
+    /// The mutex makes the body `Sync`.
+    Resuming(Box<Mutex<Box<dyn Resumable>>>),
+}
+
+struct Opened<B: Body> {
+    body: Prefixed<B>,
+    /// Once the caller has it: the route that hears if it fails, and the response's report.
+    origin: Option<(Arc<HttpRoute>, Report)>,
+}
+
+/// A body that continues itself.
+pub(crate) trait Resumable: Body<Data = Bytes, Error = Error> + Send + Unpin {
+    fn report(&self) -> Option<Report>;
+}
+
 impl<B: Body<Data = Bytes>> ResponseBody<B> {
+    /// The report of the request with all its resumes so far, or `None` if the body has needed none.
+    /// If the body has failed, its [error](BodyError::report) has the report.
+    pub fn report(&self) -> Option<Report> {
+        match &self.state {
+            State::Resuming(body) => lock(body).report(),
+            _ => None,
+        }
+    }
+
     #[inline]
     pub(crate) fn new(body: B) -> Self {
         Self {
             untouched: Some(body),
-            opened: None,
+            state: State::Passed(None),
+        }
+    }
+
+    #[inline]
+    pub(super) fn passed(body: B, route: Arc<HttpRoute>) -> Self {
+        Self {
+            untouched: Some(body),
+            state: State::Passed(Some(route)),
+        }
+    }
+
+    pub(crate) fn resuming(body: Box<dyn Resumable>) -> Self {
+        Self {
+            untouched: None,
+            state: State::Resuming(Box::new(Mutex::new(body))),
         }
     }
 
     /// The body in a form that the layer can read from, or `None` if it is empty.
-    fn open(&mut self) -> Option<&mut Prefixed<B>> {
+    fn open(&mut self) -> Option<&mut Opened<B>> {
         if let Some(body) = self.untouched.take_if(|body| !body.is_end_stream()) {
-            self.opened = Some(Box::new(Prefixed::new(body)));
+            let (body, origin) = (Prefixed::new(body), None);
+            self.state = State::Opened(Box::new(Opened { body, origin }));
         }
-        self.opened.as_deref_mut()
+        match &mut self.state {
+            State::Opened(opened) => Some(opened),
+            _ => None,
+        }
     }
 
-    /// Reads until `limit` bytes are held, or the body has ended or failed.
-    pub(super) fn poll_read(&mut self, limit: usize, cx: &mut Context<'_>) -> Poll<()> {
-        (self.open()).map_or(Poll::Ready(()), |body| body.poll_read(limit, cx))
+    fn opened(&self) -> Option<&Prefixed<B>> {
+        match &self.state {
+            State::Opened(opened) => Some(&opened.body),
+            _ => None,
+        }
+    }
+
+    /// Makes the body fail if it stalls.
+    pub(super) fn watch(&mut self, mut idle: Idle) {
+        idle.stop();
+        self.open().map(|opened| opened.body.idle.insert(idle));
+    }
+
+    /// As [`Prefixed::poll_read`].
+    pub(super) fn poll_read(
+        &mut self,
+        least: usize,
+        limit: usize,
+        cx: &mut Context<'_>,
+    ) -> Poll<()> {
+        (self.open()).map_or(Poll::Ready(()), |opened| {
+            opened.body.poll_read(least, limit, cx)
+        })
     }
 
     /// Up to `limit` of the bytes that have been read, or `None` if reading ran into an error.
     pub(super) fn prefix(&self, limit: usize) -> Option<&[u8]> {
-        (self.opened.as_ref()).map_or(Some(&[]), |opened| opened.prefix(limit))
+        (self.opened()).map_or(Some(&[]), |opened| opened.prefix(limit))
+    }
+
+    pub(super) fn has_unread(&self) -> bool {
+        (self.opened()).map_or_else(|| !self.is_end_stream(), Prefixed::has_more)
     }
 
     /// Makes a failed response let go of its connection and its read buffers, and says whether it
@@ -55,21 +132,44 @@ impl<B: Body<Data = Bytes>> ResponseBody<B> {
         memory: &Arc<Memory>,
         cx: &mut Context<'_>,
     ) -> bool {
-        let Self { untouched, opened } = response.body();
-        if untouched.is_some() || opened.as_ref().is_some_and(|opened| !opened.is_draining()) {
+        let body = response.body();
+        if body.untouched.is_some() || body.opened().is_some_and(|opened| !opened.is_draining()) {
             unshare(response.headers_mut());
         }
         let body = response.body_mut();
         let is_drained =
-            (body.open()).is_none_or(|body| body.poll_drain(reads, memory, cx).is_ready());
+            (body.open()).is_none_or(|opened| opened.body.poll_drain(reads, memory, cx).is_ready());
         // An empty body is dropped too, which marks the response as done.
         body.untouched = None;
         is_drained
     }
 
-    /// Stops counting what has been read against the layer, because the caller has it now.
-    pub(super) fn hand_over(&mut self) {
-        self.opened.as_deref_mut().map(Prefixed::hand_over);
+    /// Gives the body to the caller. What has been read no longer counts against the layer.
+    pub(super) fn hand_over(&mut self, route: Arc<HttpRoute>, report: &Report) {
+        if report.is_first_try() && self.untouched.is_some() {
+            self.state = State::Passed(Some(route));
+        } else if let Some(opened) = self.open() {
+            opened.body.hand_over();
+            opened.origin = Some((route, report.clone()));
+        }
+    }
+}
+
+impl<B: Body> State<B> {
+    /// The error for `fault`. The route hears of it once.
+    #[cold]
+    fn fail(&mut self, fault: Fault<B::Error>) -> BodyError<B::Error> {
+        let (route, report) = match self {
+            Self::Opened(opened) => opened.origin.take().unzip(),
+            Self::Passed(route) => (take(route), None),
+            Self::Resuming(_) => (None, None),
+        };
+        let report = report.unwrap_or_else(|| Report::first_try(Answer::Unanswered, None));
+        let error = BodyError::new(fault, report);
+        if let (Some(route), StopReason::NotResumable) = (route, error.report().stop_reason()) {
+            (route.core).emit(Target::default(), EventKind::BodyFailed(error.report()));
+        }
+        error
     }
 }
 
@@ -83,28 +183,34 @@ impl<B: Body<Data = Bytes>> Body for ResponseBody<B> {
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, Self::Error>>> {
         let this = self.project();
-        match (this.untouched.as_pin_mut(), this.opened) {
-            (Some(body), _) => (body.poll_frame(cx)).map_err(|error| BodyError::new(Some(error))),
-            (None, Some(opened)) => opened.poll_frame(cx),
-            (None, None) => Poll::Ready(None),
-        }
+        let polled = match (this.untouched.as_pin_mut(), &mut *this.state) {
+            (Some(body), _) => body.poll_frame(cx).map_err(Fault::Inner),
+            (None, State::Opened(opened)) => opened.body.poll_frame(cx),
+            (None, State::Resuming(body)) => {
+                return (Pin::new(&mut **unlocked(body)).poll_frame(cx)).map_err(BodyError::of);
+            }
+            (None, State::Passed(_)) => Poll::Ready(None),
+        };
+        polled.map_err(|fault| this.state.fail(fault))
     }
 
     #[inline]
     fn is_end_stream(&self) -> bool {
-        match (&self.untouched, &self.opened) {
+        match (&self.untouched, &self.state) {
             (Some(body), _) => body.is_end_stream(),
-            (None, Some(opened)) => opened.is_end_stream(),
-            (None, None) => true,
+            (None, State::Opened(opened)) => opened.body.is_end_stream(),
+            (None, State::Resuming(body)) => lock(body).is_end_stream(),
+            (None, State::Passed(_)) => true,
         }
     }
 
     #[inline]
     fn size_hint(&self) -> SizeHint {
-        match (&self.untouched, &self.opened) {
+        match (&self.untouched, &self.state) {
             (Some(body), _) => body.size_hint(),
-            (None, Some(opened)) => opened.size_hint(),
-            (None, None) => SizeHint::with_exact(0),
+            (None, State::Opened(opened)) => opened.body.size_hint(),
+            (None, State::Resuming(body)) => lock(body).size_hint(),
+            (None, State::Passed(_)) => SizeHint::with_exact(0),
         }
     }
 }
@@ -114,7 +220,7 @@ impl<B: Body> Default for ResponseBody<B> {
     fn default() -> Self {
         Self {
             untouched: None,
-            opened: None,
+            state: State::Passed(None),
         }
     }
 }

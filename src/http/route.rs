@@ -70,11 +70,16 @@ impl HttpRoute {
         matches!(inner, Inner::Hyper | Inner::Channel | Inner::Reqwest) && self.sends_once(inner)
     }
 
+    /// The `idle_timeout` that was set. A handler is not a peer, so there it does not apply.
+    #[inline]
+    pub(super) fn idle_timeout(&self, inner: Inner) -> Option<Duration> {
+        (self.settings().idle_timeout).filter(|_| inner != Inner::Handlers)
+    }
+
     /// Whether tracing the first attempt of an unsafe request can show anything.
     pub(super) fn traces_first(&self, inner: Inner) -> bool {
         let settings = self.settings();
-        let times_out = settings.attempt_timeout.is_some() || settings.total_timeout.is_some();
-        times_out || (inner == Inner::Stack && settings.sends_once.is_none())
+        settings.times_out() || (inner == Inner::Stack && settings.sends_once.is_none())
     }
 
     /// Handlers have no connection, and reqwest and tonic do not tell of theirs.
@@ -91,7 +96,11 @@ impl HttpRoute {
     /// How much of a streamed body may be kept. What a factory can make again need not be.
     pub(super) fn charge_for_recording(&self, inner: Inner, safe: bool, factory: bool) -> Charge {
         let settings = self.settings();
-        let limit = if factory { 0 } else { settings.replay_limit };
+        let limit = if factory || !self.core.resends {
+            0
+        } else {
+            settings.replay_limit
+        };
         let charge = |limit| Charge::new(limit, &self.layer.request_memory);
         // A classifier may declare any result not applied.
         let has_classifier = settings.classify_response.is_some()

@@ -1,8 +1,11 @@
+use std::sync::Arc;
+
 use bytes::Bytes;
 use http::{HeaderMap, Request, Response, StatusCode};
 use http_body::Body;
 
 use super::response_body::ResponseBody;
+use super::route::HttpRoute;
 
 /// The response type of an inner service whose request bodies have type `B`. It says how that
 /// service's types map to those of `http`.
@@ -20,8 +23,13 @@ pub(crate) trait Wire<B> {
 
     fn close(response: Response<ResponseBody<Self::Body>>) -> Self::Output;
 
-    /// Hands over a response that has not been touched.
-    fn pass(self) -> Self::Output;
+    /// Hands over a response that has not been touched. If its body fails, `route` may be told.
+    fn pass(self, route: Arc<HttpRoute>) -> Self::Output;
+
+    /// A hash of the path that the response came from, if the client tells where its redirects led.
+    fn source(_: &Response<ResponseBody<Self::Body>>) -> Option<u64> {
+        None
+    }
 }
 
 impl<B, R: Body<Data = Bytes>> Wire<B> for Response<R> {
@@ -47,7 +55,7 @@ impl<B, R: Body<Data = Bytes>> Wire<B> for Response<R> {
     }
 
     #[inline]
-    fn pass(self) -> Self::Output {
-        self.map(ResponseBody::new)
+    fn pass(self, route: Arc<HttpRoute>) -> Self::Output {
+        self.map(|body| ResponseBody::passed(body, route))
     }
 }

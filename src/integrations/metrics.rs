@@ -11,6 +11,8 @@ const RETRIES: &str = "tower_reprise.retries";
 const STOPS: &str = "tower_reprise.stops";
 const WAIT: &str = "tower_reprise.wait_seconds";
 const WAITERS: &str = "tower_reprise.waiters";
+const RESUMES: &str = "tower_reprise.resumes";
+const BODY_FAILURES: &str = "tower_reprise.body_failures";
 const HEDGES_STARTED: &str = "tower_reprise.hedges_started";
 const HEDGES_WON: &str = "tower_reprise.hedges_won";
 
@@ -71,6 +73,11 @@ impl Observer for Metrics {
             EventKind::Dequeued => gauge!(WAITERS, "route" => route()).decrement(1),
             EventKind::Cancelled => {
                 counter!(STOPS, "route" => route(), "reason" => "cancelled").increment(1);
+            }
+            EventKind::Resumed { .. } => counter!(RESUMES, "route" => route()).increment(1),
+            EventKind::BodyFailed(report) => {
+                let reason = report.stop_reason().as_str();
+                counter!(BODY_FAILURES, "route" => route(), "reason" => reason).increment(1);
             }
             EventKind::Retrying { .. } => {}
         }

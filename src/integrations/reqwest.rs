@@ -1,19 +1,24 @@
 use std::error::Error as StdError;
+use std::hash::BuildHasher;
 use std::mem::{replace, take};
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
 use bytes::Bytes;
 use http::{HeaderMap, StatusCode};
 use http_body::Body as _;
+use http_body_util::BodyExt;
 use reqwest::{Request, RequestBuilder, Response, ResponseBuilderExt};
-use tower::{Layer, Service};
+use tower::Service;
 
-use crate::driver::{ResponseFuture, impl_future};
+use crate::destination::Destination;
+use crate::driver::{ResponseFuture, impl_future, reset};
 use crate::http::{Body, Finding, Guard, HttpExchange, Inner, Rebuild, Repeat, Reported};
-use crate::http::{ResponseBody, Wire};
-use crate::layer::{Client, Override, Retry, RetryLayer, reset};
+use crate::http::{BodyError, HttpRoute, ResponseBody, Wire};
+use crate::layer::{Client, Override, Retry, RetryLayer};
 use crate::report::{BoxError, Error, ErrorKind, Report, StopReason};
+use crate::resume::Resuming;
 
 /// Sends a reqwest request through a [`RetryLayer`].
 ///
@@ -34,7 +39,7 @@ use crate::report::{BoxError, Error, ErrorKind, Report, StopReason};
 /// # Ok(()) }
 /// ```
 pub trait RequestBuilderExt {
-    /// Like `send`, with retries.
+    /// Like `send`, with retries. A download that breaks off is [resumed](RetryLayer::resuming).
     fn send_with(
         self,
         layer: &RetryLayer,
@@ -80,7 +85,7 @@ fn send(
         });
     }
     let unbuilt = |error: reqwest::Error| Error::unattempted(StopReason::Permanent, error.into());
-    let mut client = layer.layer(client);
+    let mut client = layer.wrap(client, Resuming);
     // A reqwest client is always ready.
     async move { client.call(request.map_err(unbuilt)?).await }
 }
@@ -91,29 +96,56 @@ impl Reported for Response {
     }
 }
 
-type Kept = HttpExchange<reqwest::Body, reqwest::Client>;
+type Kept<P> = HttpExchange<reqwest::Body, P, reqwest::Client>;
 type Held = http::Response<ResponseBody<reqwest::Body>>;
 
-impl<S> Service<Request> for Retry<S, Client>
-where
-    S: Service<Request, Response = Response, Error: Into<BoxError>> + Clone,
-{
-    type Response = Response;
-    type Error = Error;
-    type Future = ResponseFuture<S, S::Future, Kept, Held>;
+/// Implements `Service` for a layer with this marker, around a service `S` with the future `F`.
+macro_rules! service {
+    ($marker:ty, $($bounds:tt)*) => {
+        impl<S, F> Service<Request> for Retry<S, $marker>
+        where
+            S: Service<Request, Response = Response, Future = F, Error: Into<BoxError>> + Clone,
+            F: Future<Output = Result<Response, S::Error>>,
+            $($bounds)*
+        {
+            type Response = Response;
+            type Error = Error;
+            type Future = ResponseFuture<S, F, Kept<$marker>, Held>;
 
-    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
-        self.get_mut().poll_ready(cx).map_err(Error::not_ready)
-    }
+            fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
+                self.get_mut().poll_ready(cx).map_err(Error::not_ready)
+            }
 
+            fn call(&mut self, mut request: Request) -> Self::Future {
+                let begun = self.begin_reqwest(&mut request);
+                self.start(begun, request)
+            }
+        }
+
+        impl_future! {
+            impl[S, F, E] for <S, F, Kept<$marker>, Held> -> Result<Response, Error>,
+            reset: reset, on_error: Err,
+            where
+                S: Service<Request, Future = F, Error = E> + Clone,
+                F: Future<Output = Result<Response, E>>,
+                E: Into<BoxError>,
+                $($bounds)*
+        }
+    };
+}
+
+service!(Client,);
+service!(Resuming, S: Send + 'static, F: Send + 'static);
+
+impl<S, P> Retry<S, P> {
     // Lends the request's parts to one of `http`'s type, and takes them back. The conversion back
     // parses the URL again, so it is used only when there are extensions, which need it.
-    fn call(&mut self, mut request: Request) -> Self::Future {
+    fn begin_reqwest(&mut self, request: &mut Request) -> (Kept<P>, Destination) {
         let (headers, body) = (take(request.headers_mut()), request.body_mut().take());
         let (has_body, version) = (body.is_some(), request.version());
         let bare = Request::new(request.method().clone(), request.url().clone());
         // This fails only for a URL that reqwest will refuse in its turn.
-        let mut lent = http::Request::try_from(replace(&mut request, bare)).unwrap_or_default();
+        let mut lent = http::Request::try_from(replace(request, bare)).unwrap_or_default();
         (*lent.headers_mut(), *lent.body_mut()) = (headers, body.unwrap_or_default());
         let inner = match self.kind {
             Inner::Reqwest => Inner::Reqwest,
@@ -124,24 +156,19 @@ where
         if !lent.extensions().is_empty()
             && let Ok(extended) = lent.try_into()
         {
-            request = extended;
+            *request = extended;
         }
         // A missing body has become an empty stream if that is needed to stop reqwest's resends.
         let has_body = has_body || body.as_bytes().is_none();
         (*request.headers_mut(), *request.body_mut()) = (headers, has_body.then_some(body));
         *request.version_mut() = version;
-        self.start(begun, request)
+        begun
     }
 }
 
-impl_future! {
-    impl[S, F, E] for <S, F, Kept, Held> -> Result<Response, Error>,
-    reset: reset, on_error: Err,
-    where
-        S: Service<Request, Future = F, Error = E> + Clone,
-        F: Future<Output = Result<Response, E>>,
-        E: Into<BoxError>,
-}
+/// A hash of the path in a response's URL.
+#[derive(Clone)]
+struct Source(u64);
 
 impl Wire<reqwest::Body> for Response {
     type Request = Request;
@@ -158,7 +185,10 @@ impl Wire<reqwest::Body> for Response {
 
     /// The conversion loses the URL, and the way back finds it in an extension.
     fn open(self) -> http::Response<reqwest::Body> {
-        let mut with_url = http::Response::builder().url(self.url().clone());
+        let source = Source(foldhash::quality::FixedState::default().hash_one(self.url().path()));
+        let mut with_url = http::Response::builder()
+            .url(self.url().clone())
+            .extension(source);
         let mut response = http::Response::from(self);
         if let Some(url) = with_url.extensions_mut() {
             response.extensions_mut().extend(take(url));
@@ -167,11 +197,16 @@ impl Wire<reqwest::Body> for Response {
     }
 
     fn close(response: Held) -> Self {
-        response.map(reqwest::Body::wrap).into()
+        let wrap = |body: ResponseBody<_>| reqwest::Body::wrap(body.map_err(BodyError::into_error));
+        response.map(wrap).into()
     }
 
-    fn pass(self) -> Self {
+    fn pass(self, _: Arc<HttpRoute>) -> Self {
         self
+    }
+
+    fn source(response: &Held) -> Option<u64> {
+        response.extensions().get::<Source>().map(|source| source.0)
     }
 }
 
@@ -179,6 +214,15 @@ impl Repeat for reqwest::Body {
     /// reqwest's own retry needs a body in memory, so a stream stops it. But reqwest cannot follow
     /// a 307 or a 308 with a stream either, unless that is empty.
     fn share(&mut self, guard: Guard<'_>) -> Option<Self> {
+        let bytes = self.bytes()?;
+        Some(match guard {
+            Guard::None => bytes.into(),
+            Guard::Unsafe if !bytes.is_empty() => bytes.into(),
+            guard => Self::wrap(guard.stream(bytes)),
+        })
+    }
+
+    fn bytes(&mut self) -> Option<Bytes> {
         let mut bytes = Bytes::new();
         if !self.as_bytes()?.is_empty() {
             // Polling is the only way to its bytes that does not copy them.
@@ -189,11 +233,7 @@ impl Repeat for reqwest::Body {
             bytes = frame.into_data().ok()?;
             *self = bytes.clone().into();
         }
-        Some(match guard {
-            Guard::None => bytes.into(),
-            Guard::Unsafe if !bytes.is_empty() => bytes.into(),
-            guard => Self::wrap(guard.stream(bytes)),
-        })
+        Some(bytes)
     }
 
     fn take_stream(&mut self) -> Option<(Body, Rebuild<Self>)> {

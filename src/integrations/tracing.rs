@@ -47,6 +47,20 @@ impl Observer for Tracing {
             EventKind::Queued => log!(DEBUG, event, none, "waiting for a token"),
             EventKind::Cancelled => log!(DEBUG, event, none, "cancelled by the caller"),
             EventKind::Finished(report) => finished(event, report),
+            EventKind::Resumed { attempt, delivered } => {
+                log!(INFO, event, Some(attempt), delivered, "resumed the body");
+            }
+            EventKind::BodyFailed(report) => {
+                let (attempts, stop_reason) = (report.attempts(), report.stop_reason().as_str());
+                log!(
+                    WARN,
+                    event,
+                    report.decisive(),
+                    attempts,
+                    stop_reason,
+                    "the body failed: {report}"
+                );
+            }
             EventKind::AttemptEnded(_) | EventKind::Dequeued => {}
         }
         None

@@ -13,7 +13,5 @@ pub use closure::Work;
 pub use handle::RoutesHandle;
 pub use overrides::Override;
 pub use retry_layer::RetryLayer;
-#[cfg(feature = "reqwest")]
-pub(crate) use service::reset;
 pub use service::{Client, Retry, Server};
 pub(crate) use table::LayerSettings;

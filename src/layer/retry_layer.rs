@@ -12,6 +12,7 @@ use crate::driver::Shared;
 use crate::http::Memory;
 use crate::plain::Plain;
 use crate::report::{Attempt, BoxError, Event};
+use crate::resume::Resuming;
 use crate::routes::Routes;
 use crate::time::{Clock, seeded};
 
@@ -36,11 +37,14 @@ pub struct RetryLayer<P = Client> {
 }
 
 impl RetryLayer<Client> {
-    /// For a gateway: an `Idempotency-Key` comes from a caller and proves nothing about the
-    /// upstream, so it counts only on routes that [`trust_keys`](crate::PolicyBuilder::trust_keys).
+    /// Continues the body of a GET when it breaks off or stalls, by asking for the missing range.
+    /// The reader gets one unbroken body, or a correct start of it and then an error.
+    ///
+    /// The response needs a `Content-Length`, and a strong `ETag` or an old `Last-Modified`. The body
+    /// keeps a clone of the inner service, which must therefore be `Send + 'static`.
     #[must_use]
-    pub fn distrust_keys(self) -> Self {
-        self.change(|settings| settings.http.trust_keys = false)
+    pub fn resuming(self) -> RetryLayer<Resuming> {
+        self.with_protocol(|_| Resuming)
     }
 }
 
@@ -52,12 +56,7 @@ impl<C, H> RetryLayer<Plain<C, H>> {
         G: Fn(Req, Attempt) -> Fut + Clone,
         Fut: Future<Output = Result<Req, BoxError>> + Send + 'static,
     {
-        let classifier = self.protocol.classifier;
-        RetryLayer {
-            live: self.live,
-            family: self.family,
-            protocol: Plain { classifier, hook },
-        }
+        self.with_protocol(|Plain { classifier, .. }| Plain { classifier, hook })
     }
 }
 
@@ -94,6 +93,13 @@ impl<P> RetryLayer<P> {
         self.change(|settings| settings.http.request_memory = Memory::for_requests(bytes))
     }
 
+    /// For a gateway: an `Idempotency-Key` comes from a caller and proves nothing about the
+    /// upstream, so it counts only on routes that [`trust_keys`](crate::PolicyBuilder::trust_keys).
+    #[must_use]
+    pub fn distrust_keys(self) -> Self {
+        self.change(|settings| settings.http.trust_keys = false)
+    }
+
     /// Adds `x-should-retry: false` to a response that has used all its attempts and carries no
     /// hint, so that retry layers in the services that called this one do not start over.
     #[must_use]
@@ -117,6 +123,19 @@ impl<P> RetryLayer<P> {
         }
     }
 
+    /// `inner` with this layer's settings and routes, for any `protocol`.
+    pub(crate) fn wrap<S, Q>(&self, inner: S, protocol: Q) -> Retry<S, Q> {
+        Retry::new(inner, protocol, self.live.clone())
+    }
+
+    fn with_protocol<Q>(self, change: impl FnOnce(P) -> Q) -> RetryLayer<Q> {
+        RetryLayer {
+            live: self.live,
+            family: self.family,
+            protocol: change(self.protocol),
+        }
+    }
+
     /// Clones and services that exist keep their settings.
     fn change(mut self, change: impl FnOnce(&mut LayerSettings)) -> Self {
         self.live = self.family.join(|| {
@@ -133,7 +152,7 @@ impl<S: Reusable, P: Clone> Layer<S> for RetryLayer<P> {
     type Service = Retry<S, P>;
 
     fn layer(&self, inner: S) -> Retry<S, P> {
-        Retry::new(inner, self.protocol.clone(), self.live.clone())
+        self.wrap(inner, self.protocol.clone())
     }
 }
 

@@ -14,10 +14,11 @@ use tower::Service;
 use super::advice::TakesHttp;
 use super::table::Table;
 use crate::destination::Destination;
-use crate::driver::{Exchange, ResponseFuture, impl_future};
-use crate::http::{HttpExchange, Inner, RequestBody, ResponseBody};
+use crate::driver::{Exchange, ResponseFuture, impl_future, reset};
+use crate::http::{HttpExchange, Inner, RequestBody, ResponseBody, Unresumed};
 use crate::plain::{Plain, PlainExchange, PlainHook};
 use crate::report::{BoxError, Error, Verdict};
+use crate::resume::Resuming;
 
 /// Marks a [`RetryLayer`](crate::RetryLayer) around an HTTP or gRPC client.
 #[derive(Clone, Copy, Debug)]
@@ -28,6 +29,9 @@ pub struct Client;
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Server;
+
+impl Unresumed for Client {}
+impl Unresumed for Server {}
 
 /// A service with retries, made by a [`RetryLayer`](crate::RetryLayer).
 ///
@@ -82,7 +86,7 @@ impl<S, P> Retry<S, P> {
         &mut self,
         request: &mut Request<B>,
         inner: Inner,
-    ) -> (HttpExchange<B, W>, Destination) {
+    ) -> (HttpExchange<B, P, W>, Destination) {
         let (route, to, options) = self.table.load().select(request, inner == Inner::Handlers);
         (HttpExchange::new(request, route, options, inner), to)
     }
@@ -115,38 +119,50 @@ impl<S, P> Retry<S, P> {
     }
 }
 
-/// A clone starts out not ready, and holds nothing.
-pub(crate) fn reset<S: Clone>(service: &mut S) {
-    *service = service.clone();
+/// Implements `Service` for a client layer with this marker. The first bounds are the service's, and
+/// the second say the same of its future's parameters.
+macro_rules! client {
+    ($marker:ty, [$($of_service:tt)*], [$($of_future:tt)*]) => {
+        impl<S: TakesHttp<B> + Clone, B: RequestBody> Service<Request<B>> for Retry<S, $marker>
+        where
+            $($of_service)*
+        {
+            type Response = Response<ResponseBody<S::Body>>;
+            type Error = Error;
+            type Future = ResponseFuture<S, S::Call, HttpExchange<B, $marker>, Self::Response>;
+
+            #[inline]
+            fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
+                self.inner.poll_ready(cx).map_err(Error::not_ready)
+            }
+
+            #[inline]
+            fn call(&mut self, mut request: Request<B>) -> Self::Future {
+                let begun = self.begin(&mut request, self.kind);
+                self.start(begun, request)
+            }
+        }
+
+        impl_future! {
+            impl[S, F, E, B, R] for <S, F, HttpExchange<B, $marker>, Response<ResponseBody<R>>>
+                -> Result<Response<ResponseBody<R>>, Error>,
+            reset: reset, on_error: Err,
+            where
+                S: Service<Request<B>, Future = F, Error = E> + Clone,
+                F: Future<Output = Result<Response<R>, E>>,
+                E: Into<BoxError>,
+                R: Body<Data = Bytes>,
+                $($of_future)*
+        }
+    };
 }
 
-impl<S: TakesHttp<B> + Clone, B: RequestBody> Service<Request<B>> for Retry<S, Client> {
-    type Response = Response<ResponseBody<S::Body>>;
-    type Error = Error;
-    type Future = ResponseFuture<S, S::Call, HttpExchange<B, Client>, Self::Response>;
-
-    #[inline]
-    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
-        self.inner.poll_ready(cx).map_err(Error::not_ready)
-    }
-
-    #[inline]
-    fn call(&mut self, mut request: Request<B>) -> Self::Future {
-        let begun = self.begin(&mut request, self.kind);
-        self.start(begun, request)
-    }
-}
-
-impl_future! {
-    impl[S, F, E, B, R] for <S, F, HttpExchange<B, Client>, Response<ResponseBody<R>>>
-        -> Result<Response<ResponseBody<R>>, Error>,
-    reset: reset, on_error: Err,
-    where
-        S: Service<Request<B>, Future = F, Error = E> + Clone,
-        F: Future<Output = Result<Response<R>, E>>,
-        E: Into<BoxError>,
-        R: Body<Data = Bytes>,
-}
+client!(Client, [], []);
+client!(
+    Resuming,
+    [S: Send + 'static, S::Call: Send + 'static, B: Send + 'static, S::Body: Body<Error: Into<BoxError> + Send> + Send + 'static],
+    [S: Send + 'static, F: Send + 'static, B: Send + 'static, R: Body<Error: Into<BoxError> + Send> + Send + 'static]
+);
 
 impl<S, B, R> Service<Request<B>> for Retry<S, Server>
 where

@@ -1,8 +1,10 @@
+use std::ops::Range;
 use std::time::Instant;
 
 use super::message::Classified;
 use crate::destination::Destination;
 use crate::report::{Answer, Attempt, ErrorKind, Role, StopReason, Verdict};
+use crate::report::{Report, Sums};
 
 /// The attempts of one request.
 ///
@@ -20,7 +22,13 @@ pub(super) struct Attempts {
     pub veto: Option<StopReason>,
     /// Whether nobody noted when the first attempt began.
     pub first_untimed: bool,
+    /// Whether a response has been handed over, so that later attempts resume its body.
+    pub resuming: bool,
 }
+
+/// A history that reaches this length loses the attempts in this range.
+const LONGEST_HISTORY: usize = 1000;
+const UNLISTED: Range<usize> = 500..750;
 
 /// How good a result is for the caller, worst first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -34,12 +42,29 @@ enum Rank {
 }
 
 impl Attempts {
+    /// Those of a request whose response has been handed over with this `report`.
+    pub(super) fn of(report: &Report) -> Self {
+        Self {
+            history: report.history().to_vec(),
+            best: report.decisive().map_or(0, |attempt| attempt.number),
+            resuming: true,
+            ..Self::default()
+        }
+    }
+
     pub(super) fn count(&self) -> u32 {
         self.history.last().map_or(0, |attempt| attempt.number)
     }
 
     pub(super) fn get(&self, number: u32) -> Option<&Attempt> {
-        self.history.get((number as usize).checked_sub(1)?)
+        self.history.get(self.index(number)?)
+    }
+
+    fn index(&self, number: u32) -> Option<usize> {
+        (self
+            .history
+            .binary_search_by_key(&number, |attempt| attempt.number))
+        .ok()
     }
 
     /// The attempt with this round's best result so far.
@@ -65,18 +90,43 @@ impl Attempts {
     }
 
     pub(super) fn next(&self) -> Attempt {
-        Attempt::begun(self.count().saturating_add(1), self.next_role())
+        let role = match self.next_role() {
+            Role::Retry if self.resuming => Role::Resume,
+            role => role,
+        };
+        Attempt::begun(self.count().saturating_add(1), role)
     }
 
     pub(super) fn begin(&mut self, to: Destination, now: Instant) {
         let attempt = self.next();
-        if attempt.role == Role::Retry {
+        if self.running.is_empty() {
             (self.best, self.rank) = (0, None);
         }
         // A request may wait for long after its first attempt, so no room is kept for later ones.
         self.history.reserve_exact(usize::from(attempt.number == 1));
         self.history.push(attempt);
         self.running.push((attempt.number, now, to));
+    }
+
+    pub(super) fn is_full(&self) -> bool {
+        self.history.len() >= LONGEST_HISTORY
+    }
+
+    /// Shortens a history that is full, and adds what it leaves out to `sums`.
+    pub(super) fn shorten(&mut self, sums: &mut Sums) {
+        let is_needed = |n| n == self.best || self.running.iter().any(|running| running.0 == n);
+        for attempt in self.history.extract_if(UNLISTED, |a| !is_needed(a.number)) {
+            sums.unlisted_wait =
+                (sums.unlisted_wait).saturating_add(attempt.wait.unwrap_or_default());
+            sums.unlisted_applied |= attempt.verdict != Some(Verdict::NotApplied);
+        }
+    }
+
+    /// Makes the attempt that succeeded a running one again, and gives its number.
+    pub(super) fn reopen(&mut self, to: Destination, now: Instant) -> u32 {
+        self.running.push((self.best, now, to));
+        self.rank = None;
+        self.best
     }
 
     /// When the running attempt `number` began, if that was noted.
@@ -90,10 +140,12 @@ impl Attempts {
         let began = self.began(number);
         self.running.retain(|running| running.0 != number);
         self.running.shrink_to_fit();
-        if let Some(attempt) = self.history.get_mut(number as usize - 1) {
+        if let Some(attempt) = self.index(number).map(|index| &mut self.history[index]) {
             attempt.verdict = result.map(|result| result.verdict);
             attempt.answer = result.map_or(Answer::Unanswered, |result| result.answer);
-            attempt.duration = began.map(|began| now.saturating_duration_since(began));
+            let took = began.map(|began| now.saturating_duration_since(began));
+            // An attempt that was reopened keeps the time that its head took.
+            attempt.duration = attempt.duration.or(took);
         }
     }
 

@@ -96,6 +96,18 @@ impl Classified {
         Self::error(Verdict::Transient, kind)
     }
 
+    /// This error, as the failure of a body whose head had come.
+    pub(crate) fn of_body(self) -> Self {
+        let verdict = match self.verdict.is_transient() {
+            true => Verdict::Transient,
+            false => Verdict::Permanent,
+        };
+        match self.answer {
+            Answer::Error(ErrorKind::Timeout) => Self::error(verdict, ErrorKind::Timeout),
+            _ => Self::error(verdict, ErrorKind::ResponseBody),
+        }
+    }
+
     /// An error, which says nothing good of the destination.
     pub(crate) const fn error(verdict: Verdict, kind: ErrorKind) -> Self {
         Self {
@@ -103,6 +115,17 @@ impl Classified {
             ..Self::answered(verdict, Answer::Error(kind))
         }
     }
+}
+
+/// Why the body of a response that was handed over needs another attempt.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Shortfall {
+    /// It broke off or stalled.
+    Broke(Classified),
+    /// It was only a part of what was asked for, and that part came whole.
+    Part,
+    /// It cannot be used, and its destination would send the same again.
+    Unusable(StopReason),
 }
 
 /// The attempt that is about to be sent.

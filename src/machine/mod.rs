@@ -7,7 +7,7 @@ mod attempts;
 mod message;
 mod states;
 
-pub(crate) use message::{Classified, Facts, Hook, Sending, Step};
+pub(crate) use message::{Classified, Facts, Hook, Sending, Shortfall, Step};
 pub(crate) use states::Machine;
 
 #[cfg(test)]

@@ -3,10 +3,10 @@
 use std::time::{Duration, Instant};
 
 use super::attempts::Attempts;
-use super::message::{Classified, Facts, Hook, Sending, Step};
+use super::message::{Classified, Facts, Hook, Sending, Shortfall, Step};
 use crate::destination::{Admission, Ask, Destination, Ending, Retry, Waits};
 use crate::policy::{Limit, Policy, Progress};
-use crate::report::{Answer, Attempt, ErrorKind, Report, Role, StopReason, Verdict};
+use crate::report::{Answer, Attempt, ErrorKind, Report, Role, StopReason, Sums, Verdict};
 use crate::time::{Random, SleepKind, after, earlier};
 
 /// If an attempt waits longer than this after the hook has run, the hook runs once more, so that a
@@ -67,8 +67,11 @@ struct Notes {
     hook: Hook,
     hints: Vec<(Destination, Hint)>,
     last_hint: Option<Duration>,
-    /// The wait before the first attempt.
-    cooldown: Duration,
+    /// Why a destination's hint is `Never`, if the server itself did not ask for that.
+    unusable: Option<StopReason>,
+    /// How many attempts no longer count against the policy, because the body has made progress.
+    forgiven: u32,
+    sums: Sums,
     /// Since when the next attempt has waited for a token, and when it asks again at the latest.
     queued_since: Option<Instant>,
     queued_until: Option<Instant>,
@@ -97,6 +100,56 @@ impl Machine {
             attempts: Attempts::default(),
             next: Next::Admit,
         }
+    }
+
+    /// Takes over the attempts in the `report` of a response that has been handed over.
+    pub(crate) fn continue_from(&mut self, report: &Report) {
+        self.attempts = Attempts::of(report);
+        (self.notes().sums, self.next) = (report.sums, Next::Stop(StopReason::Succeeded));
+    }
+
+    /// Goes on with a request whose body has fallen short. Time did not run while the body was
+    /// `held` by its reader, and if it made `progress`, the limits start anew. If the attempt counts
+    /// as failed, this returns its number and result, which must be given to `on_result`.
+    pub(crate) fn on_shortfall(
+        &mut self,
+        now: Instant,
+        shortfall: Shortfall,
+        (held, progress): (Duration, bool),
+    ) -> Option<(u32, Classified)> {
+        self.began = after(self.began, held).min(now);
+        if progress {
+            (self.began, self.notes().forgiven) = (now, self.attempts.count().saturating_sub(1));
+            self.notes().hints.retain(|(_, hint)| *hint != Hint::Never);
+        }
+        (self.attempts.veto, self.next) = (None, Next::Yield);
+        let result = match shortfall {
+            Shortfall::Part => return None,
+            Shortfall::Broke(result) => result,
+            Shortfall::Unusable(reason) => {
+                self.notes().unusable = Some(reason);
+                let answer = self.attempts.best()?.answer;
+                Classified {
+                    refused: true,
+                    ..Classified::answered(Verdict::Transient, answer)
+                }
+            }
+        };
+        Some((self.attempts.reopen(self.destination, now), result))
+    }
+
+    /// Notes that attempt `number` is about to be cut off as stalled. A resume's stall does not use up
+    /// the deadline, which by default is no longer than the stall.
+    pub(crate) fn on_stalled(&mut self, now: Instant, number: u32) {
+        if let (true, Some(began)) = (self.attempts.resuming, self.attempts.began(number)) {
+            self.began = after(self.began, now.saturating_duration_since(began)).min(now);
+        }
+    }
+
+    /// Counts a resume that has worked.
+    pub(crate) fn on_resumed(&mut self) {
+        let sums = &mut self.notes().sums;
+        sums.resumes = sums.resumes.saturating_add(1);
     }
 
     pub(crate) fn poll(&mut self, now: Instant) -> Step {
@@ -188,14 +241,16 @@ impl Machine {
         let hint = (!result.hint.is_zero()).then(|| after(now, result.hint));
         let ending = Ending {
             healthy: result.healthy,
-            failed: result.verdict.is_transient().then_some(number),
+            failed: (result.verdict.is_transient())
+                .then_some(number.saturating_sub(self.forgiven()).max(1)),
             saw_restart: settings.saw_restart(result.answer),
             began: self.attempts.began(number),
             hint: result.hint,
             cools: hint.is_some() && settings.cooldown && fits,
         };
+        let (from, _) = self.origin_of(number);
         if result.refused || hint.is_some() {
-            let (from, notes) = (self.origin_of(number).0, self.notes());
+            let notes = self.notes();
             let until = hint.filter(|_| !result.refused);
             notes
                 .hints
@@ -210,6 +265,7 @@ impl Machine {
             && self.attempts.veto.is_none()
             && self.hint().is_none();
         if verdict == Some(Verdict::Success) {
+            self.destination = from;
             self.next = Next::Stop(StopReason::Succeeded);
         } else if self.attempts.running.is_empty() || !is_worth_hedging {
             self.next = Next::CallOff;
@@ -228,13 +284,13 @@ impl Machine {
     ) -> Option<Duration> {
         // What binds only this destination must wait until the hook has said where the retry goes.
         let stays = self.hook() != Hook::MayMove;
-        let (count, settings) = (self.attempts.count(), self.policy.settings());
+        let (count, settings) = (self.counted(), self.policy.settings());
         let (hint, refused) = match self
             .hint()
             .filter(|_| stays || count >= settings.max_attempts)
         {
             Some(Hint::NotBefore(until)) => (until.saturating_duration_since(now), None),
-            Some(Hint::Never) => (Duration::ZERO, Some(StopReason::ServerRefused)),
+            Some(Hint::Never) => (Duration::ZERO, Some(self.refusal())),
             None => (Duration::ZERO, None),
         };
         let progress = Progress {
@@ -274,9 +330,7 @@ impl Machine {
         self.notes().edited = Some((now, self.hook_has_yet_to_run()));
         match (self.hint(), self.attempts.next_role()) {
             _ if self.next == Next::Edit && !moved => self.next = Next::Claim,
-            (Some(Hint::Never), _) | (Some(_), Role::Hedge) => {
-                self.on_abort(now, StopReason::ServerRefused)
-            }
+            (Some(Hint::Never), _) | (Some(_), Role::Hedge) => self.on_abort(now, self.refusal()),
             (Some(Hint::NotBefore(until)), _) if until > now => return self.obey(now, until, draw),
             _ => self.next = Next::Admit,
         }
@@ -316,7 +370,7 @@ impl Machine {
         if attempt.role != Role::First {
             self.allows(now)?;
         }
-        let is_last = attempt.number >= self.policy.settings().max_attempts;
+        let is_last = self.counted().saturating_add(1) >= self.policy.settings().max_attempts;
         Ok(Sending {
             attempt,
             cause: self.previous().map(|previous| previous.answer),
@@ -327,6 +381,9 @@ impl Machine {
 
     /// Notes that the next attempt has been sent, and plans its hedge.
     pub(crate) fn on_sent(&mut self, now: Instant, hedge_after: Option<Duration>) {
+        if self.attempts.is_full() {
+            (self.attempts).shorten(&mut self.notes.get_or_insert_default().sums);
+        }
         self.attempts.begin(self.destination, now);
         if let Some(notes) = &mut self.notes {
             notes.hints.retain(|(from, _)| *from != self.destination);
@@ -391,20 +448,20 @@ impl Machine {
         (own.map_or(self.destination, |own| own.2), began)
     }
 
-    /// Moves the history into the report of a request that has stopped for this `reason`.
-    pub(crate) fn take_report(&mut self, reason: StopReason) -> Report {
+    /// The report of a request that has stopped for this `reason`.
+    pub(crate) fn report(&self, reason: StopReason) -> Report {
         let decisive = self.attempts.best().map_or(0, |best| best.number);
-        let notes = self.notes.take().unwrap_or_default();
-        let history = std::mem::take(&mut self.attempts.history);
-        let mut report = Report::new(history, decisive, reason);
-        (report.hint, report.cooldown) = (notes.last_hint, notes.cooldown);
+        let mut report = Report::new(self.attempts.history.clone(), decisive, reason);
+        if let Some(notes) = &self.notes {
+            (report.hint, report.sums) = (notes.last_hint, notes.sums);
+        }
         report
     }
 
     fn ask(&self) -> Ask {
         match self.attempts.next_role() {
             Role::First => Ask::First,
-            Role::Retry => Ask::Retry(self.retry()),
+            Role::Retry | Role::Resume => Ask::Retry(self.retry()),
             Role::Hedge => Ask::Hedge,
         }
     }
@@ -412,16 +469,20 @@ impl Machine {
     /// The next attempt as its destination sees it.
     fn retry(&self) -> Retry {
         let settings = self.policy.settings();
-        let cooldown = self.notes.as_ref().map(|notes| notes.cooldown);
+        let cooldown = self.notes.as_ref().map(|notes| notes.sums.cooldown);
         let first = [
             cooldown,
             self.attempts.get(1).and_then(|first| first.duration),
         ];
-        let first_took = first.into_iter().flatten().sum();
+        let first_took = first
+            .into_iter()
+            .flatten()
+            .filter(|_| !self.attempts.resuming)
+            .sum();
         // An invited retry may wait for as long as it takes, provided that the wait has an end.
         let ends = self.limit().is_some() || settings.budget.is_some_and(|b| b.per_second > 0.0);
         Retry {
-            attempts: self.attempts.count(),
+            attempts: self.counted(),
             failing_since: after(self.began, first_took),
             ride_out: settings.ride_out,
             saw_restart: settings.saw_restart(self.attempts.telling_answer()),
@@ -452,6 +513,12 @@ impl Machine {
         own.max()
     }
 
+    /// Why a destination whose hint is `Never` gets no further attempt.
+    fn refusal(&self) -> StopReason {
+        let unusable = self.notes.as_ref().and_then(|notes| notes.unusable);
+        unusable.unwrap_or(StopReason::ServerRefused)
+    }
+
     /// Waits `until` then, as a server has asked, or gives up if that does not fit the deadline.
     fn obey(&mut self, now: Instant, until: Instant, draw: &Random) -> Option<Duration> {
         let (hint, elapsed) = (until.saturating_duration_since(now), self.elapsed(now));
@@ -478,7 +545,7 @@ impl Machine {
     fn add_wait(&mut self, wait: Duration) {
         let total = match self.attempts.history.last_mut() {
             Some(last) => last.wait.get_or_insert_default(),
-            None => &mut self.notes.get_or_insert_default().cooldown,
+            None => &mut self.notes.get_or_insert_default().sums.cooldown,
         };
         *total = total.saturating_add(wait);
     }
@@ -491,12 +558,21 @@ impl Machine {
 
     /// Whether the limits on attempts and on time allow one more attempt `at` that time.
     fn allows(&self, at: Instant) -> Result<(), StopReason> {
-        (self.policy.settings()).allows(self.attempts.count(), self.elapsed(at), self.limit())
+        (self.policy.settings()).allows(self.counted(), self.elapsed(at), self.limit())
     }
 
     fn limit(&self) -> Option<Limit> {
         let (settings, own) = (self.policy.settings(), self.notes.as_ref());
         settings.limit(own.and_then(|own| own.deadline).or(settings.deadline))
+    }
+
+    /// How many attempts count against the policy.
+    fn counted(&self) -> u32 {
+        self.attempts.count().saturating_sub(self.forgiven())
+    }
+
+    fn forgiven(&self) -> u32 {
+        self.notes.as_ref().map_or(0, |notes| notes.forgiven)
     }
 
     fn hook(&self) -> Hook {

@@ -142,6 +142,15 @@ impl Settings {
         .min_by_key(|limit| limit.at)
     }
 
+    /// Whether any timeout may cut off an attempt.
+    pub(crate) fn times_out(&self) -> bool {
+        (self
+            .attempt_timeout
+            .or(self.total_timeout)
+            .or(self.idle_timeout))
+        .is_some()
+    }
+
     /// When an attempt that began at `attempt` is cut off, in a request that began at `request`.
     pub(crate) fn cutoff(&self, request: Instant, attempt: Instant) -> Option<Instant> {
         let total = self.total_timeout.map(|timeout| after(request, timeout));

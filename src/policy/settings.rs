@@ -13,11 +13,12 @@ use super::budget::Budget;
 use super::invalid::BuildError;
 use super::statuses::Statuses;
 use super::user_fn::UserFn;
-use crate::report::{Attempt, BoxError, GRPC_CODE_NAMES, Verdict};
+use crate::report::{Attempt, BoxError, GRPC_CODE_NAMES, Scan, Verdict};
 
 pub(crate) type HookFuture<T> = Pin<Box<dyn Future<Output = Result<T, BoxError>> + Send>>;
 type HeadClassifier = dyn Fn(StatusCode, &HeaderMap) -> Option<Verdict> + Send + Sync;
-type BodyClassifier = dyn Fn(StatusCode, &HeaderMap, &[u8]) -> Option<Verdict> + Send + Sync;
+/// The flag says that no more bytes will be shown.
+type BodyClassifier = dyn Fn(StatusCode, &HeaderMap, &[u8], bool) -> Scan + Send + Sync;
 type ErrorClassifier = dyn Fn(&(dyn StdError + 'static)) -> Option<Verdict> + Send + Sync;
 type Hook = dyn Fn(Parts, Attempt) -> HookFuture<Parts> + Send + Sync;
 
@@ -37,6 +38,9 @@ pub(crate) struct Settings {
     pub deadline_is_set: bool,
     pub attempt_timeout: Option<Duration>,
     pub total_timeout: Option<Duration>,
+    pub idle_timeout: Option<Duration>,
+    pub idle_timeout_is_set: bool,
+    pub resume: bool,
     pub hedge: Option<Hedge>,
     pub budget: Option<Budget>,
     pub cooldown: bool,
@@ -73,6 +77,9 @@ impl Default for Settings {
             deadline_is_set: false,
             attempt_timeout: None,
             total_timeout: None,
+            idle_timeout: None,
+            idle_timeout_is_set: false,
+            resume: true,
             hedge: None,
             budget: Some(Budget::default()),
             cooldown: false,
@@ -189,6 +196,17 @@ impl PolicyBuilder {
         self
     }
 
+    /// Cuts off a client's upload or response body when the peer has let nothing move for this long.
+    /// Time spent waiting for the upload's source or the response's reader does not count.
+    /// Default 30 s for a body that can be [resumed](crate::RetryLayer::resuming), and otherwise none.
+    pub fn idle_timeout(mut self, timeout: impl Into<Option<Duration>>) -> Self {
+        (
+            self.settings.idle_timeout,
+            self.settings.idle_timeout_is_set,
+        ) = (timeout.into(), true);
+        self
+    }
+
     /// Starts a further attempt beside a slow one, for requests that are safe to repeat. The first
     /// success wins and the rest are dropped. Default none.
     pub fn hedge(mut self, hedge: impl Into<Option<Hedge>>) -> Self {
@@ -250,13 +268,34 @@ impl PolicyBuilder {
     /// `None` leaves it to the default.
     ///
     /// Every response that [`classify_response`](Self::classify_response) does not decide is held
-    /// until that much has arrived, so decide event streams there.
+    /// until that much has arrived. For a stream, use [`classify_stream`](Self::classify_stream).
     pub fn classify_body(
         mut self,
         limit: usize,
         classify: impl Fn(StatusCode, &HeaderMap, &[u8]) -> Option<Verdict> + Send + Sync + 'static,
     ) -> Self {
-        self.settings.classify_body = Some((limit, UserFn(Arc::new(classify))));
+        let scan = move |status, headers: &HeaderMap, bytes: &[u8], is_all| match is_all {
+            true => classify(status, headers, bytes).map_or(Scan::HandOver, Scan::Verdict),
+            false => Scan::NeedMore,
+        };
+        self.settings.classify_body = Some((limit, UserFn(Arc::new(scan))));
+        self
+    }
+
+    /// Classifies a response by the start of its body, as that arrives. It takes the place of a
+    /// [`classify_body`](Self::classify_body).
+    ///
+    /// `classify` first sees no bytes, and then all the bytes so far whenever more have come. If it
+    /// still needs more at `limit` bytes or at the body's end, the default verdict stands. The wait
+    /// counts towards `attempt_timeout`, and the caller gets the body whole.
+    pub fn classify_stream(
+        mut self,
+        limit: usize,
+        classify: impl Fn(StatusCode, &HeaderMap, &[u8]) -> Scan + Send + Sync + 'static,
+    ) -> Self {
+        let scan =
+            move |status, headers: &HeaderMap, bytes: &[u8], _| classify(status, headers, bytes);
+        self.settings.classify_body = Some((limit, UserFn(Arc::new(scan))));
         self
     }
 
@@ -313,6 +352,13 @@ impl PolicyBuilder {
     /// whole, once. Default 1 MiB.
     pub fn replay_limit(mut self, bytes: usize) -> Self {
         self.settings.replay_limit = bytes;
+        self
+    }
+
+    /// Whether a layer that is [`resuming`](crate::RetryLayer::resuming) continues a body that ends
+    /// early. Default on.
+    pub fn resume(mut self, resume: bool) -> Self {
+        self.settings.resume = resume;
         self
     }
 
@@ -377,6 +423,7 @@ impl PolicyBuilder {
         for (field, timeout) in [
             ("attempt_timeout", settings.attempt_timeout),
             ("total_timeout", settings.total_timeout),
+            ("idle_timeout", settings.idle_timeout),
         ] {
             let rule = "must be longer than zero; for no timeout, use none";
             timeout.map_or(Ok(()), |t| require(field, t, |t| !t.is_zero(), rule))?;

@@ -37,8 +37,8 @@ impl Attempt {
 impl fmt::Display for Attempt {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "attempt {}", self.number)?;
-        if self.role == Role::Hedge {
-            f.write_str(" (hedge)")?;
+        if matches!(self.role, Role::Hedge | Role::Resume) {
+            write!(f, " ({})", self.role.as_str())?;
         }
         write!(f, ": {}", self.answer)?;
         if let Some(verdict) = self.verdict {
@@ -63,6 +63,8 @@ named_enum! {
         Retry = "retry",
         /// The attempt before it was slow.
         Hedge = "hedge",
+        /// The response had been handed over, and its body ended early.
+        Resume = "resume",
     }
 }
 

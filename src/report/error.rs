@@ -40,13 +40,6 @@ impl Error {
         }))
     }
 
-    /// The report of the layer further in that made `error` or one of its causes.
-    pub(crate) fn inner_report(error: &BoxError) -> Option<&Report> {
-        causes(&**error)
-            .find_map(|cause| cause.downcast_ref())
-            .map(Self::report)
-    }
-
     /// The inner service's `poll_ready` failed before the first attempt.
     pub(crate) fn not_ready(source: impl Into<BoxError>) -> Self {
         Self::unattempted(StopReason::NotReady, source.into())
@@ -80,6 +73,14 @@ impl Error {
     /// The last error, if the request ended on one.
     pub fn into_source(self) -> Option<BoxError> {
         self.0.source
+    }
+}
+
+impl Report {
+    /// The report that `error` or one of its causes carries. This reaches a report through another
+    /// library's error, such as reqwest's for a body that failed.
+    pub fn find<'a>(error: &'a (dyn StdError + 'static)) -> Option<&'a Self> {
+        (causes(error).find_map(|cause| cause.downcast_ref())).map(Error::report)
     }
 }
 

@@ -33,7 +33,7 @@ partial_debug!(Event<'a>, |event| route: event.route, kind: event.kind);
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub enum EventKind<'a> {
-    /// A retry or a hedge was sent.
+    /// A retry, a hedge or a resume was sent.
     Resent {
         /// The new attempt.
         attempt: &'a Attempt,
@@ -53,8 +53,17 @@ pub enum EventKind<'a> {
     Queued,
     /// It stopped waiting, with or without one.
     Dequeued,
-    /// The request is over.
+    /// The request has its result. The events of a response's body come after this one.
     Finished(&'a Report),
+    /// A body that ended early goes on.
+    Resumed {
+        /// The attempt that continues it.
+        attempt: &'a Attempt,
+        /// How many of its bytes had been delivered.
+        delivered: u64,
+    },
+    /// A response's body has failed for good.
+    BodyFailed(&'a Report),
     /// The caller dropped the request after its first attempt had failed or been hedged.
     Cancelled,
 }

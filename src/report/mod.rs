@@ -16,5 +16,6 @@ pub use error::{BoxError, Error};
 pub use event::{Event, EventKind};
 pub(crate) use event::{Interest, Observer, Scope, Scoped, Target};
 pub use request::Report;
+pub(crate) use request::Sums;
 pub use stop::{Outcome, StopReason};
-pub use verdict::Verdict;
+pub use verdict::{Scan, Verdict};

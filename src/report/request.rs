@@ -1,7 +1,7 @@
 use std::fmt;
 use std::time::Duration;
 
-use super::attempt::{Answer, Attempt, Role};
+use super::attempt::{Answer, Attempt, ErrorKind, Role};
 use super::stop::{Outcome, StopReason};
 use super::verdict::Verdict;
 
@@ -18,7 +18,18 @@ pub struct Report {
     decisive: u32,
     stop: StopReason,
     pub(crate) hint: Option<Duration>,
-    pub(crate) cooldown: Duration,
+    pub(crate) sums: Sums,
+}
+
+/// What a report knows beside its history.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Sums {
+    /// The wait before the first attempt.
+    pub cooldown: Duration,
+    /// The waits of the attempts that a long history leaves out, and whether any may have taken effect.
+    pub unlisted_wait: Duration,
+    pub unlisted_applied: bool,
+    pub resumes: u32,
 }
 
 /// A first-try success is reported without an allocation.
@@ -35,7 +46,7 @@ impl Report {
             decisive,
             stop,
             hint: None,
-            cooldown: Duration::ZERO,
+            sums: Sums::default(),
         }
     }
 
@@ -61,12 +72,29 @@ impl Report {
         Self::new(vec![attempt], 1, StopReason::Unreported)
     }
 
-    /// How many attempts were made, hedges included.
+    /// This report, after the body of its response has failed with no way to resume it.
+    pub(crate) fn broken(mut self, kind: ErrorKind) -> Self {
+        let mut history = self.history().to_vec();
+        for attempt in history.iter_mut().filter(|a| a.number == self.decisive) {
+            (attempt.answer, attempt.verdict) = (Answer::Error(kind), Some(Verdict::Transient));
+        }
+        (self.history, self.stop) = (History::All(history), StopReason::NotResumable);
+        self
+    }
+
+    /// How many attempts were made, hedges and resumes included.
     pub fn attempts(&self) -> u32 {
         self.history().last().map_or(0, |attempt| attempt.number)
     }
 
-    /// Each attempt, in the order they started.
+    /// How often the response's body broke off and was continued. Only the report of a
+    /// [body](crate::ResponseBody::report) or of its error counts these.
+    pub fn resumes(&self) -> u32 {
+        self.sums.resumes
+    }
+
+    /// Each attempt, in the order they started. Of more than 1,000, it has the first 500 and at least
+    /// the last 250.
     pub fn history(&self) -> &[Attempt] {
         match &self.history {
             History::Only(only) => only,
@@ -76,24 +104,25 @@ impl Report {
 
     /// The attempt whose result the caller got: the last, unless a hedge was running beside it.
     pub fn decisive(&self) -> Option<&Attempt> {
-        self.history().get(self.decisive.checked_sub(1)? as usize)
+        self.history().iter().rfind(|a| a.number == self.decisive)
     }
 
-    /// The waits that followed attempts, in order.
+    /// The waits that followed the attempts in the [history](Self::history), in order.
     pub fn delays(&self) -> Vec<Duration> {
         self.waits().collect()
     }
 
     /// All the time spent waiting: the delays, and a shared cooldown before the first attempt.
     pub fn total_wait(&self) -> Duration {
-        self.waits().fold(self.cooldown, Duration::saturating_add)
+        let waits = self.waits().chain([self.sums.unlisted_wait]);
+        waits.fold(self.sums.cooldown, Duration::saturating_add)
     }
 
     /// Whether an attempt other than the [decisive](Self::decisive) one may have taken effect. If
     /// so, a 404 from a DELETE may be that attempt's doing.
     pub fn earlier_possibly_applied(&self) -> bool {
         let mut others = self.history().iter().filter(|a| a.number != self.decisive);
-        others.any(|attempt| attempt.verdict != Some(Verdict::NotApplied))
+        self.sums.unlisted_applied || others.any(|a| a.verdict != Some(Verdict::NotApplied))
     }
 
     /// The last wait that the server asked for.
@@ -115,7 +144,7 @@ impl Report {
     pub(crate) fn is_final(&self) -> bool {
         use StopReason::*;
         match self.stop {
-            Succeeded | Permanent | BodyFailed | Unreported => false,
+            Succeeded | Permanent | BodyFailed | Unreported | NotResumable => false,
             BudgetEmpty | DestinationDown | TooManyWaiting => true,
             HintTooLong | ServerRefused | Unsafe | InnerLayer => true,
             Deadline | TotalTimeout if !self.total_wait().is_zero() => true,
@@ -130,7 +159,7 @@ impl Report {
 
     /// Whether the first attempt went out at once and succeeded.
     pub(crate) fn is_first_try(&self) -> bool {
-        self.attempts() == 1 && self.stop == StopReason::Succeeded && self.cooldown.is_zero()
+        self.attempts() == 1 && self.stop == StopReason::Succeeded && self.sums.cooldown.is_zero()
     }
 
     fn waits(&self) -> impl Iterator<Item = Duration> {
@@ -142,10 +171,18 @@ impl Report {
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let attempts = self.attempts();
-        let plural = if attempts == 1 { "" } else { "s" };
-        write!(f, "{} after {attempts} attempt{plural}", self.outcome())?;
+        let plural = |count| if count == 1 { "" } else { "s" };
+        write!(
+            f,
+            "{} after {attempts} attempt{}",
+            self.outcome(),
+            plural(attempts)
+        )?;
         if let Some(attempt) = self.decisive() {
             write!(f, " ({})", attempt.answer)?;
+        }
+        if let resumes @ 1.. = self.resumes() {
+            write!(f, " with {resumes} resume{}", plural(resumes))?;
         }
         if !self.total_wait().is_zero() {
             write!(f, " and {:.1?} of waiting", self.total_wait())?;

@@ -16,8 +16,9 @@ fn seconds(duration: Duration) -> f64 {
 impl Serialize for Report {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let delays: Vec<_> = self.delays().into_iter().map(seconds).collect();
-        let mut out = serializer.serialize_struct("Report", 9)?;
+        let mut out = serializer.serialize_struct("Report", 10)?;
         out.serialize_field("attempts", &self.attempts())?;
+        out.serialize_field("resumes", &self.resumes())?;
         out.serialize_field("delays", &delays)?;
         out.serialize_field("total_wait", &seconds(self.total_wait()))?;
         out.serialize_field("outcome", &self.outcome())?;

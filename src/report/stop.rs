@@ -35,6 +35,12 @@ named_enum! {
         NotReady = "not_ready",
         /// Another of these layers, further in, has given up or is still retrying.
         InnerLayer = "inner_layer",
+        /// The response's body broke off or stalled, and it is not one that can be resumed.
+        NotResumable = "not_resumable",
+        /// The answer to a resume was of another version of the resource.
+        Changed = "changed",
+        /// The answer to a resume did not hold the missing bytes.
+        BadRange = "bad_range",
         /// The response is a failure and carries no report, so what led to it is not known.
         Unreported = "unreported",
     }
@@ -46,6 +52,7 @@ impl StopReason {
         match self {
             Self::Succeeded => Outcome::Success,
             Self::Permanent | Self::Unsafe | Self::BodyFailed | Self::Unreported => Outcome::Failed,
+            Self::NotResumable | Self::Changed | Self::BadRange => Outcome::Failed,
             _ => Outcome::Exhausted,
         }
     }
@@ -85,6 +92,11 @@ impl fmt::Display for StopReason {
             Self::NotReady => "the inner service failed in `poll_ready` and cannot be used again; build a new one",
             Self::InnerLayer => "a retry layer further in has already retried or refused to; change that layer's \
                  policy",
+            Self::NotResumable => "the response's body ended early and cannot be resumed; that needs a layer that is \
+                 `resuming`, a GET, a `Content-Length` and a strong `ETag` or an old `Last-Modified`",
+            Self::Changed => "the resource changed while it was being read; request it anew",
+            Self::BadRange => "the server answered a resume with the wrong range or encoding; request the resource \
+                 anew",
             Self::Unreported => "this response carries no report; it did not come through a retry layer, or its \
                  extensions were dropped since",
         })

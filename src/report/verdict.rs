@@ -19,3 +19,15 @@ impl Verdict {
         matches!(self, Self::Transient | Self::NotApplied)
     }
 }
+
+/// What [`classify_stream`](crate::PolicyBuilder::classify_stream) makes of the bytes so far.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Scan {
+    /// They do not decide it yet.
+    NeedMore,
+    /// Stop reading, and go by the status.
+    HandOver,
+    /// Stop reading, and go by this verdict.
+    Verdict(Verdict),
+}

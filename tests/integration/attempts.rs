@@ -165,7 +165,7 @@ fn strict(script: Script, readiness: fn(usize) -> Poll<Result<(), BoxError>>) ->
 }
 
 impl Service<Request<Body>> for Strict {
-    type Response = Response<Full<Bytes>>;
+    type Response = Response<Body>;
     type Error = BoxError;
     type Future = <Script as Service<Request<Body>>>::Future;
 

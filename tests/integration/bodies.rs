@@ -427,7 +427,7 @@ fn frames_are_let_go_once_no_retry_can_follow() {
 async fn unfinished_posts_leave_a_put_the_memory_for_its_retry() {
     async fn put_after_posts<S>(client: S)
     where
-        S: Service<Request<Body>, Response = Response<ResponseBody<Full<Bytes>>>> + Clone,
+        S: Service<Request<Body>, Response = Response<ResponseBody<Body>>> + Clone,
         S::Error: std::fmt::Debug,
     {
         let mut unfinished = Vec::new();

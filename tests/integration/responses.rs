@@ -145,7 +145,7 @@ async fn a_body_error_has_the_inner_one_as_its_source_and_can_be_read_in_a_task(
     let error = anyhow::Error::from(response.unwrap().collect().await.unwrap_err());
     assert!(error.chain().any(|cause| cause.is::<hyper::Error>()));
 
-    let boxed = |body: http_body_util::Full<Bytes>| body.map_err(BoxError::from).boxed();
+    let boxed = |body: tower_reprise::Body| body.boxed();
     let inner =
         tower::util::MapResponse::new(script([status(200).body("text")]), move |r: Response<_>| {
             r.map(boxed)

@@ -8,7 +8,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::{HeaderMap, Request};
 use http_body::Frame;
-use http_body_util::{BodyExt, Full, StreamBody};
+use http_body_util::{BodyExt, StreamBody};
 use tokio::sync::mpsc;
 use tower::util::MapErr;
 use tower::{Layer, Service};
@@ -18,7 +18,7 @@ use tower_reprise::{
     RetryLayer, TokioClock,
 };
 
-pub type Outcome = Result<http::Response<ResponseBody<Full<Bytes>>>, Error>;
+pub type Outcome = Result<http::Response<ResponseBody<Body>>, Error>;
 
 pub const fn ms(millis: u64) -> Duration {
     Duration::from_millis(millis)
@@ -165,4 +165,17 @@ pub fn paused<T>(test: impl Future<Output = T>) -> T {
 /// A number from the environment.
 pub fn setting(name: &str, default: u64) -> u64 {
     std::env::var(name).map_or(default, |value| value.parse().unwrap())
+}
+
+/// What a body gives before it ends or fails.
+pub async fn read_all<B: http_body::Body<Data = Bytes> + Unpin>(
+    body: &mut B,
+) -> (Vec<u8>, Option<B::Error>) {
+    let mut bytes = Vec::new();
+    loop {
+        match body.frame().await {
+            Some(Ok(frame)) => bytes.extend(frame.into_data().unwrap_or_default()),
+            end => return (bytes, end.and_then(Result::err)),
+        }
+    }
 }

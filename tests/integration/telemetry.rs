@@ -115,7 +115,7 @@ async fn a_report_prints_and_serializes_each_attempt() {
         ]
     );
     let expected = serde_json::json!({
-        "attempts": 2, "delays": [0.2], "total_wait": 0.2, "outcome": "failed",
+        "attempts": 2, "resumes": 0, "delays": [0.2], "total_wait": 0.2, "outcome": "failed",
         "stop_reason": "unsafe", "message": report.stop_reason().to_string(),
         "earlier_possibly_applied": false, "hint": 2.0,
         "history": [

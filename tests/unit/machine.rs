@@ -77,7 +77,7 @@ impl Case {
             let mut waits = false;
             match machine.poll(now) {
                 Step::Stop(reason) => {
-                    let decisive = machine.take_report(reason).decisive().map(|a| a.number);
+                    let decisive = machine.report(reason).decisive().map(|a| a.number);
                     see(&format!("{} #{}", reason.as_str(), decisive.unwrap()));
                     return seen.join(", ");
                 }

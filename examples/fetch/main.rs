@@ -1,24 +1,28 @@
 //! A small curl with retries: `cargo run --example fetch -- http://localhost:8080/`
 //!
-//! The body goes to stdout. Logs (`RUST_LOG`) go to stderr, then the report as one line of JSON.
+//! The body goes to stdout, or with `-o` to a file, and is resumed if it breaks off. Logs (`RUST_LOG`) go to stderr, then the report as one line of JSON.
 //! It exits with 0 for a status below 400, 1 for any other failure, and 2 for bad usage or config.
 
+mod output;
+#[path = "../setup/mod.rs"]
 mod setup;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use clap::Parser;
 use futures_util::TryStreamExt;
 use http::header::{CONTENT_LENGTH, TRANSFER_ENCODING};
-use http::{HeaderName, HeaderValue, Method, Request, Response};
-use http_body::Frame;
+use http::{HeaderName, HeaderValue, Method, Request};
+use http_body::{Body as _, Frame};
 use http_body_util::{BodyExt, StreamBody};
 use hyper::body::Incoming;
-use tokio::io::AsyncWriteExt;
+use indicatif::{ProgressBar, ProgressStyle};
+use output::Output;
 use tokio_util::io::ReaderStream;
 use tower::{Layer, Service, ServiceExt};
-use tower_reprise::{Body, BoxError, ResponseBody, RetryLayer};
+use tower_reprise::{Body, BoxError, Event, EventKind, Report, ResponseBody, RetryLayer};
 
 /// Sends one request with retries, and prints the response's body.
 #[derive(Parser)]
@@ -26,6 +30,9 @@ struct Args {
     /// A TOML file of policies and routes
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
+    /// Save the body here once it is whole. A status other than 2xx then counts as a failure
+    #[arg(short = 'o', value_name = "FILE")]
+    output: Option<PathBuf>,
     /// [default: GET, or POST with a body]
     #[arg(short = 'X', value_parser = |s: &str| s.to_ascii_uppercase().parse::<Method>())]
     method: Option<Method>,
@@ -73,27 +80,77 @@ fn request(args: Args) -> Result<Request<Body>, String> {
     Ok(request)
 }
 
-/// Streams the body to stdout, and says whether the status was a success.
-async fn print(response: Response<ResponseBody<Incoming>>) -> Result<bool, BoxError> {
-    let success = response.status().as_u16() < 400;
-    let (mut chunks, mut stdout) = (response.into_data_stream(), tokio::io::stdout());
-    while let Some(chunk) = chunks.try_next().await? {
-        stdout.write_all(&chunk).await?;
-        stdout.flush().await?;
+/// A progress bar, which is drawn only if stderr is a terminal.
+fn progress_bar() -> Result<ProgressBar, BoxError> {
+    let template = "{wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta} {msg}";
+    Ok(ProgressBar::no_length().with_style(ProgressStyle::with_template(template)?))
+}
+
+fn show_resumes(bar: ProgressBar) -> impl Fn(&Event<'_>) {
+    let resumes = AtomicU32::new(0);
+    move |event| match event.kind {
+        EventKind::Retrying { attempt, .. } => {
+            bar.set_message(format!("retrying after {}", attempt.answer))
+        }
+        EventKind::Resumed { .. } => {
+            bar.set_message(format!("resumes: {}", resumes.fetch_add(1, Relaxed) + 1))
+        }
+        EventKind::Finished(_) => bar.set_message(""),
+        _ => {}
     }
-    Ok(success)
+}
+
+/// Streams `body` to `output`. If it is resumed or fails, its own report replaces `report`.
+async fn copy(
+    mut body: ResponseBody<Incoming>,
+    mut output: Output,
+    bar: &ProgressBar,
+    report: &mut Report,
+) -> Result<(), BoxError> {
+    body.size_hint().exact().inspect(|len| bar.set_length(*len));
+    while let Some(frame) = body.frame().await {
+        let frame = frame.inspect_err(|error| report.clone_from(error.report()))?;
+        let data = frame.into_data().unwrap_or_default();
+        output.write(&data).await?;
+        bar.inc(data.len() as u64);
+    }
+    body.report().inspect(|own| report.clone_from(own));
+    Ok(output.finish().await?)
 }
 
 /// Whether it succeeded, and the report as JSON.
 async fn fetch(args: Args) -> Result<(bool, String), BoxError> {
-    let layer = RetryLayer::new(setup::routes(args.config.as_deref())?);
-    let request = request(args)?;
-    let mut client = layer.layer(setup::client());
-    let (result, report) = client.ready().await?.call(request).with_report().await;
-    let printed = match result {
-        Ok(response) => print(response).await,
-        Err(error) => Err(error.into()),
+    let layer = RetryLayer::new(setup::routes(args.config.as_deref())?).resuming();
+    let open = |path: &PathBuf| {
+        Output::file(path).map_err(|error| format!("-o {}: {error}", path.display()))
     };
+    let file = args.output.as_ref().map(open).transpose()?;
+    let bar = if file.is_some() {
+        progress_bar()?
+    } else {
+        ProgressBar::hidden()
+    };
+    let mut client = layer
+        .with_observer(show_resumes(bar.clone()))
+        .layer(setup::client());
+    let request = request(args)?;
+    let (result, mut report) = client.ready().await?.call(request).with_report().await;
+    let printed = match (result, file) {
+        (Ok(response), Some(_)) if !response.status().is_success() => {
+            Err(format!("the status is {}, so nothing was saved", response.status()).into())
+        }
+        (Ok(response), file) => {
+            let (success, output) = (
+                response.status().as_u16() < 400,
+                file.unwrap_or_else(Output::stdout),
+            );
+            copy(response.into_body(), output, &bar, &mut report)
+                .await
+                .map(|()| success)
+        }
+        (Err(error), _) => Err(error.into()),
+    };
+    bar.finish_and_clear();
     if let Err(error) = &printed {
         eprintln!("error: {error}");
         for cause in std::iter::successors(error.source(), |cause| cause.source()) {
@@ -108,18 +165,25 @@ fn main() -> std::io::Result<ExitCode> {
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .build()?;
-    let result = runtime.block_on(fetch(Args::parse()));
+    let result = runtime.block_on(async {
+        // Dropping the download removes its unfinished file.
+        tokio::select! {
+            result = fetch(Args::parse()) => Some(result),
+            Ok(()) = tokio::signal::ctrl_c() => None,
+        }
+    });
     // A read of stdin cannot be cancelled, and must not hold up the exit.
     runtime.shutdown_background();
     Ok(match result {
         // Last, after whatever the closing connections log.
-        Ok((succeeded, report)) => {
+        Some(Ok((succeeded, report))) => {
             eprintln!("{report}");
             ExitCode::from(u8::from(!succeeded))
         }
-        Err(error) => {
+        Some(Err(error)) => {
             eprintln!("error: {error}");
             ExitCode::from(2)
         }
+        None => ExitCode::from(130),
     })
 }

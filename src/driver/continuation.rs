@@ -1,0 +1,188 @@
+//! A request that goes on after its response was handed over, because the body may end early.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker, ready};
+use std::time::Instant;
+
+use tower::Service;
+
+use super::exchange::{Exchange, Received, Rest, Unread};
+use super::retries::Retries;
+use super::route::Route;
+use super::steps::{Loop, Trial, reset};
+use crate::destination::Destination;
+use crate::machine::{Classified, Shortfall};
+use crate::report::{BoxError, Error, ErrorKind, EventKind, Report, StopReason};
+
+/// `S` is the inner service and `F` its future, `X` keeps the request, and `T` is a response.
+pub(crate) struct Continuation<S, F, X, T> {
+    pub exchange: X,
+    service: Option<S>,
+    /// The report of the response that was handed over, and where it came from.
+    origin: (Report, Destination),
+    /// Made when the body first falls short.
+    later: Option<Later<F, T>>,
+}
+
+struct Later<F, T> {
+    own: Box<Retries<F, T>>,
+    /// A resume has worked only once its body makes progress, so its token is settled then.
+    trial: Option<Trial>,
+    /// When the latest response was handed to the body.
+    handed_over: Instant,
+}
+
+impl<F, T> Later<F, T> {
+    fn confirm(&mut self) {
+        if let Some((permit, ending)) = self.trial.take() {
+            let (route, from) = (&self.own.route, self.own.machine.destination());
+            route.ledger.record(from, permit, ending, route.now());
+        }
+    }
+}
+
+/// A reader that loses interest is no failure of the destination.
+impl<F, T> Drop for Later<F, T> {
+    fn drop(&mut self) {
+        self.confirm();
+    }
+}
+
+impl<S, F, X, T, Res, E> Continuation<S, F, X, T>
+where
+    S: Service<X::Request, Future = F, Error = E> + Clone,
+    F: Future<Output = Result<Res, E>>,
+    X: Exchange<Res, E, Held = T>,
+    E: Into<BoxError>,
+{
+    pub(crate) fn new(exchange: X, report: Report, rest: Rest<S>) -> Self {
+        Self {
+            exchange,
+            service: rest.service,
+            origin: (report, rest.from),
+            later: None,
+        }
+    }
+
+    pub(crate) fn route(&self) -> &Arc<Route> {
+        self.exchange.route()
+    }
+
+    /// Tells the destination that the latest response has worked.
+    pub(crate) fn confirm(&mut self) {
+        self.later.as_mut().map(Later::confirm);
+    }
+
+    /// Goes on after the body has failed with `error`, as for [`fall_short`](Self::fall_short).
+    pub(crate) fn fail(&mut self, error: BoxError, progress: bool) {
+        let mut received = Received {
+            result: Err(error),
+            classified: Classified::failed(ErrorKind::Other),
+            unread: Unread::Head,
+        };
+        // An error is examined at once. No attempt has the number 0, so no trace speaks for it.
+        let _ =
+            (self.exchange).poll_examine(0, &mut received, &mut Context::from_waker(Waker::noop()));
+        let shortfall = Shortfall::Broke(received.classified.of_body());
+        self.fall_short(shortfall, received.result.err(), progress);
+    }
+
+    /// Goes on after the body has fallen short, having made `progress` or not. [`poll`](Self::poll)
+    /// then gives the next response.
+    pub(crate) fn fall_short(&mut self, why: Shortfall, error: Option<BoxError>, progress: bool) {
+        let (now, broke) = (self.route().now(), matches!(why, Shortfall::Broke(_)));
+        let later = self.later(now);
+        if !broke {
+            later.confirm();
+        }
+        let held = now.saturating_duration_since(later.handed_over);
+        let permit = later.trial.take().map(|(permit, _)| permit);
+        let Some((number, result)) = later.own.machine.on_shortfall(now, why, (held, progress))
+        else {
+            return;
+        };
+        self.with_loop(|parts| {
+            let (from, ending) = parts.take_result(number, error.map(Err), result);
+            if broke {
+                (parts.own.route.ledger).record(from, permit.unwrap_or_default(), ending, now);
+            }
+        });
+    }
+
+    /// The next response that is a success, or the error that ends the body.
+    pub(crate) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<T, Error>> {
+        let (reason, cause) = ready!(
+            self.with_loop(|parts| parts.poll(cx))
+                .unwrap_or(Poll::Pending)
+        );
+        let (now, target) = (self.route().now(), self.exchange.target());
+        let Some(later) = &mut self.later else {
+            return Poll::Pending;
+        };
+        let own = &mut later.own;
+        own.drop_attempts(target);
+        (own.retrying, own.timer, own.drain_timer) = Default::default();
+        later.handed_over = now;
+        let result = match cause.map(Err).or(own.kept.take()) {
+            Some(Ok(response)) if reason == StopReason::Succeeded => Ok(response),
+            failure => {
+                let report = own.machine.report(reason);
+                own.route.emit(target, EventKind::BodyFailed(&report));
+                Err(Error::new(report, failure.and_then(Result::err)))
+            }
+        };
+        self.exchange.call_off();
+        self.service.as_mut().map(reset);
+        Poll::Ready(result)
+    }
+
+    /// Notes that the latest response continues a body of which so much was `delivered`.
+    pub(crate) fn note_resumed(&mut self, delivered: u64) {
+        let Some(Later { own, .. }) = &mut self.later else {
+            return;
+        };
+        own.machine.on_resumed();
+        if let Some(attempt) = own.machine.previous() {
+            let resumed = EventKind::Resumed { attempt, delivered };
+            own.route.emit(self.exchange.target(), resumed);
+        }
+    }
+
+    /// The report of a body that has fallen short and has not failed.
+    pub(crate) fn report(&self) -> Option<Report> {
+        Some((self.later.as_ref()?.own.machine).report(StopReason::Succeeded))
+    }
+
+    fn later(&mut self, now: Instant) -> &mut Later<F, T> {
+        let Self {
+            exchange,
+            origin,
+            later,
+            ..
+        } = self;
+        later.get_or_insert_with(|| {
+            let mut own = Retries::new(exchange.route(), origin.1, &exchange.facts(), now);
+            own.machine.continue_from(&origin.0);
+            own.told_finished = true;
+            Later {
+                own,
+                trial: None,
+                handed_over: now,
+            }
+        })
+    }
+
+    fn with_loop<R>(&mut self, act: impl FnOnce(&mut Loop<'_, S, F, X, T>) -> R) -> Option<R> {
+        let (now, later) = (self.route().now(), self.later.as_mut()?);
+        Some(act(&mut Loop {
+            own: &mut later.own,
+            first: pin!(None),
+            service: &mut self.service,
+            reset,
+            exchange: &mut self.exchange,
+            trial: Some(&mut later.trial),
+            now,
+        }))
+    }
+}

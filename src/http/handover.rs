@@ -1,0 +1,123 @@
+//! The end of an HTTP exchange: what the caller's response or error is given.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::{HeaderName, HeaderValue, Response};
+use http_body::Body;
+
+use super::exchange::HttpExchange;
+use super::libraries::Inner;
+use super::reported;
+use super::request_body::KeptBody;
+use super::response_body::ResponseBody;
+use super::route::HttpRoute;
+use super::wire::Wire;
+use crate::driver::{Handover, Rest};
+use crate::report::{Error, Report, StopReason};
+
+/// The marker of a layer that does not resume bodies.
+pub(crate) trait Unresumed {}
+
+type Held<R> = Response<ResponseBody<R>>;
+
+impl<S, B, P: Unresumed, W, Res: Wire<B>> Handover<S, Res, Held<Res::Body>>
+    for HttpExchange<B, P, W>
+{
+    type Response = Res::Output;
+
+    #[inline(always)]
+    fn pass(self, response: Res, _: Rest<S>) -> Res::Output {
+        self.pass_whole(response)
+    }
+
+    fn finish(
+        mut self,
+        result: Result<Held<Res::Body>, Error>,
+        report: &Report,
+        _: Rest<S>,
+    ) -> Result<Res::Output, Error> {
+        let response = self.conclude(result, report)?;
+        Ok(self.close::<Res>(response, report))
+    }
+}
+
+impl<B, P, W> HttpExchange<B, P, W> {
+    /// Hands over a first-try success whose body will not be resumed.
+    #[inline(always)]
+    pub(crate) fn pass_whole<Res: Wire<B>>(mut self, response: Res) -> Res::Output {
+        self.request.body.release(Some(1));
+        response.pass(self.request.route)
+    }
+
+    /// Hands over any other response whose body will not be resumed.
+    pub(crate) fn close<Res: Wire<B>>(
+        self,
+        mut response: Held<Res::Body>,
+        report: &Report,
+    ) -> Res::Output {
+        response.body_mut().hand_over(self.request.route, report);
+        Res::close(response)
+    }
+
+    /// Ends the attempts, and gives the result its report and its marks.
+    pub(crate) fn conclude<R: Body<Data = Bytes>>(
+        &mut self,
+        mut result: Result<Held<R>, Error>,
+        report: &Report,
+    ) -> Result<Held<R>, Error> {
+        let request = &mut self.request;
+        let winner = report.decisive().filter(|_| result.is_ok());
+        request.call_off();
+        request.body.release(winner.map(|attempt| attempt.number));
+        let layer = &request.route.layer;
+        let marks =
+            |r: &Report| layer.mark_exhausted && r.stop_reason() == StopReason::AttemptsUsed;
+        match &mut result {
+            Ok(response) => {
+                reported::attach(response, report);
+                if response.extensions().get().is_some_and(marks) {
+                    reported::mark_exhausted(response.headers_mut(), request.grpc);
+                }
+            }
+            Err(error) => {
+                error.0.grpc = request.grpc;
+                error.0.marked |= marks(error.report());
+                if request.grpc && error.is_timeout() && error.0.source.is_none() {
+                    error.0.source = (layer.libraries.grpc_timeout)();
+                }
+            }
+        }
+        result
+    }
+}
+
+/// What a body that resumes itself needs of its request.
+impl<B, P, W> HttpExchange<B, P, W> {
+    pub(crate) fn http_route(&self) -> &Arc<HttpRoute> {
+        &self.request.route
+    }
+
+    /// Whether the request is a GET that may be sent again once its response has been handed over.
+    pub(crate) fn may_resume(&self) -> bool {
+        let (request, settings) = (&self.request, self.request.route.settings());
+        (settings.resume && settings.max_attempts > 1)
+            && (request.repeatable && matches!(request.body, KeptBody::Shared(..)))
+            && request.head.method() == Some("GET")
+    }
+
+    /// Whether the inner service may have decompressed a body, which removes its length.
+    pub(crate) fn may_decode(&self) -> bool {
+        self.request.inner != Inner::Hyper
+    }
+
+    /// Makes the later attempts resumes with these `headers`, whose heads may take up to `limit`.
+    pub(crate) fn resume_with(
+        &mut self,
+        headers: [(HeaderName, HeaderValue); 2],
+        limit: Option<Duration>,
+    ) {
+        self.request.resume_with(headers, limit);
+    }
+}
