@@ -26,6 +26,7 @@
 //! | choose what is retried, how often and how soon | [`PolicyBuilder`], [`Budget`] |
 //! | choose by host, path and method, or for one request | [`Routes`], [`Override`] |
 //! | send a stream | [`Body`] |
+//! | resume a download | [`RetryLayer::resuming`] |
 //! | learn why it did or did not retry | [`Report`], [`Event`] |
 //! | test without sleeping | [`MockClock`] |
 //!
@@ -106,6 +107,8 @@ pub mod future {
 mod manual {
     #[doc = include_str!("../README.md")]
     mod readme {}
+    #[doc = include_str!("../docs/bodies.md")]
+    mod bodies {}
     #[doc = include_str!("../docs/config.md")]
     mod config {}
     #[doc = include_str!("../docs/migrating.md")]

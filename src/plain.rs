@@ -219,11 +219,16 @@ impl<S, Req, C, H, Res> Handover<S, Res, Res> for PlainExchange<Req, C, H> {
     type Response = Res;
 
     #[inline]
-    fn pass(self, response: Res, _: Rest<S>) -> Res {
+    fn pass(&mut self, response: Res, _: Rest<'_, S>) -> Res {
         response
     }
 
-    fn finish(self, result: Result<Res, Error>, _: &Report, _: Rest<S>) -> Result<Res, Error> {
+    fn finish(
+        &mut self,
+        result: Result<Res, Error>,
+        _: &Report,
+        _: Rest<'_, S>,
+    ) -> Result<Res, Error> {
         result
     }
 }

@@ -21,7 +21,10 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
     let plain = text.trim_ascii().to_ascii_lowercase();
     // Numbers may have leading zeros.
     let plain: String = plain.chars().filter(|c| *c != '0').collect();
-    assert!(!resumed || ["bytes 5-9/1", "bytes 5-9/*"].contains(&plain.as_str()), "{text:?}");
+    assert!(
+        !resumed || ["bytes 5-9/1", "bytes 5-9/*"].contains(&plain.as_str()),
+        "{text:?}"
+    );
     let (len, _) = read([ranged.clone().break_after(2), ranged]);
     assert!(len <= 5);
 });
@@ -31,7 +34,10 @@ fn read(steps: [Step; 2]) -> (usize, bool) {
     let (clock, mut cx) = (MockClock::auto(), Context::from_waker(Waker::noop()));
     let script = Script::new(clock.clone(), steps);
     let layer = RetryLayer::new(Policy::default()).with_clock(clock);
-    let call = layer.resuming().layer(script).call(http::Request::new(String::new()));
+    let call = layer
+        .resuming()
+        .layer(script)
+        .call(http::Request::new(String::new()));
     let Poll::Ready(Ok(response)) = pin!(call).poll(&mut cx) else {
         return (0, false);
     };

@@ -56,10 +56,10 @@ where
     X: Exchange<Res, E, Held = T>,
     E: Into<BoxError>,
 {
-    pub(crate) fn new(exchange: X, report: Report, rest: Rest<S>) -> Self {
+    pub(crate) fn new(exchange: X, report: Report, rest: Rest<'_, S>) -> Self {
         Self {
             exchange,
-            service: rest.service,
+            service: rest.service.take(),
             origin: (report, rest.from),
             later: None,
         }

@@ -78,25 +78,25 @@ pub(crate) trait Exchange<Res, E> {
 }
 
 /// How an exchange ends. `S` is the inner service, and `T` a response as the driver holds it.
-pub(crate) trait Handover<S, Res, T>: Sized {
+pub(crate) trait Handover<S, Res, T> {
     /// The response that the caller gets.
     type Response;
 
     /// Hands over a first-try success that has nothing unread.
-    fn pass(self, response: Res, rest: Rest<S>) -> Self::Response;
+    fn pass(&mut self, response: Res, rest: Rest<'_, S>) -> Self::Response;
 
     /// Hands over any other result.
     fn finish(
-        self,
+        &mut self,
         result: Result<T, Error>,
         report: &Report,
-        rest: Rest<S>,
+        rest: Rest<'_, S>,
     ) -> Result<Self::Response, Error>;
 }
 
 /// What a request needs beside its exchange, if it is to go on after its response was handed over.
-pub(crate) struct Rest<S> {
-    pub service: Option<S>,
+pub(crate) struct Rest<'a, S> {
+    pub service: &'a mut Option<S>,
     /// Where the response came from.
     pub from: Destination,
     /// When a first-try success began.

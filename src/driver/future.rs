@@ -24,15 +24,15 @@ pin_project! {
         #[pin]
         first: Option<F>,
         service: Option<S>,
-        // `None` once the request has finished.
-        exchange: Option<X>,
+        exchange: X,
         destination: Destination,
         state: State<F, T>,
     }
 }
 
 enum State<F, T> {
-    /// The first attempt is running. Without one, a cooldown holds it back.
+    /// The first attempt is running. Without one, a cooldown holds it back; or, with no service
+    /// either, the request has finished.
     First(Watch),
     Retries(Rare<Retries<F, T>>),
 }
@@ -53,7 +53,7 @@ impl<S, F, X, T> ResponseFuture<S, F, X, T> {
         Self {
             first,
             service,
-            exchange: Some(exchange),
+            exchange,
             destination: to,
             state: State::First(Watch::default()),
         }
@@ -82,14 +82,11 @@ where
         cx: &mut Context<'_>,
     ) -> Poll<Result<X::Response, Error>> {
         let mut this = self.as_mut().project();
-        let (State::First(watch), Some(first), Some(exchange)) = (
-            this.state,
-            this.first.as_mut().as_pin_mut(),
-            &mut *this.exchange,
-        ) else {
+        let (State::First(watch), Some(first)) = (this.state, this.first.as_mut().as_pin_mut())
+        else {
             return rebuilt(self.drive_retries(None, reset, report, cx));
         };
-        let route = X::route;
+        let (exchange, route) = (&mut *this.exchange, X::route);
         if (X::ALWAYS_TIMED || route(exchange).is_timed) && watch.began.is_none() {
             watch.began = Some(route(exchange).now());
         }
@@ -108,12 +105,13 @@ where
                 let to = *this.destination;
                 route(exchange).succeed_at_once(to, look.answer, watch.began, report);
                 let rest = Rest {
-                    service: this.service.take(),
+                    service: this.service,
                     from: to,
                     began: watch.began,
                 };
-                (this.exchange.take())
-                    .map_or(Poll::Pending, |x| Poll::Ready(Ok(x.pass(response, rest))))
+                let response = exchange.pass(response, rest);
+                *this.service = None;
+                Poll::Ready(Ok(response))
             }
             result => {
                 let stage = Stage::Received(Received::new((look, unread), result, X::hold));
@@ -150,9 +148,10 @@ where
         cx: &mut Context<'_>,
     ) -> Poll<Result<X::Response, Error>> {
         let mut this = self.project();
-        let (Some(exchange), to) = (&mut *this.exchange, *this.destination) else {
+        let (exchange, to) = (this.exchange, *this.destination);
+        if first.is_none() && this.service.is_none() && matches!(this.state, State::First(_)) {
             panic!("`ResponseFuture` polled after it finished");
-        };
+        }
         // A success that only needed a closer look allocates nothing either.
         let success = first.take_if(|first| match first {
             Stage::Received(received) if received.unread != Unread::Nothing => {
@@ -191,15 +190,16 @@ where
         };
         this.first.set(None);
         *this.state = State::First(Watch::default());
-        let service = this.service.take();
-        let rest = Rest {
-            service,
-            from,
-            began,
-        };
-        (this.exchange.take()).map_or(Poll::Pending, |x| {
-            Poll::Ready(x.finish(result, &finished, rest))
-        })
+        let service = &mut this.service.take();
+        Poll::Ready(exchange.finish(
+            result,
+            &finished,
+            Rest {
+                service,
+                from,
+                began,
+            },
+        ))
     }
 }
 

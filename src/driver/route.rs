@@ -107,6 +107,11 @@ impl Route {
         self.shared.clock.now()
     }
 
+    #[inline]
+    pub(crate) fn is_observed(&self) -> bool {
+        !self.observers.is_empty()
+    }
+
     /// Whether a first attempt may go out now, without waiting for a cooldown.
     #[inline]
     pub(crate) fn admits_first(&self, to: Destination) -> bool {

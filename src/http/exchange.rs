@@ -37,10 +37,15 @@ impl<B: RequestBody, P, W> HttpExchange<B, P, W> {
         options: Option<Options>,
         inner: Inner,
     ) -> Self {
-        Self {
-            request: KeptRequest::new(request, route, options, inner),
-            marker: PhantomData,
-        }
+        Self::of(KeptRequest::new(request, route, options, inner))
+    }
+}
+
+impl<B, P, W> HttpExchange<B, P, W> {
+    #[inline(always)]
+    pub(super) fn of(request: KeptRequest<B>) -> Self {
+        let marker = PhantomData;
+        Self { request, marker }
     }
 }
 
@@ -111,7 +116,10 @@ impl<B, P, W, Res: Wire<B>, E> Exchange<Res, E> for HttpExchange<B, P, W> {
     }
 
     fn hold(response: Res) -> Self::Held {
-        response.open().map(ResponseBody::new)
+        let source = response.source();
+        let mut response = response.open().map(ResponseBody::new);
+        source.map(|source| response.extensions_mut().insert(source));
+        response
     }
 
     fn poll_examine(

@@ -1,7 +1,6 @@
 //! The end of an HTTP exchange: what the caller's response or error is given.
 
-use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use http::{HeaderName, HeaderValue, Response};
@@ -12,7 +11,6 @@ use super::libraries::Inner;
 use super::reported;
 use super::request_body::KeptBody;
 use super::response_body::ResponseBody;
-use super::route::HttpRoute;
 use super::wire::Wire;
 use crate::driver::{Handover, Rest};
 use crate::report::{Error, Report, StopReason};
@@ -28,15 +26,15 @@ impl<S, B, P: Unresumed, W, Res: Wire<B>> Handover<S, Res, Held<Res::Body>>
     type Response = Res::Output;
 
     #[inline(always)]
-    fn pass(self, response: Res, _: Rest<S>) -> Res::Output {
+    fn pass(&mut self, response: Res, _: Rest<'_, S>) -> Res::Output {
         self.pass_whole(response)
     }
 
     fn finish(
-        mut self,
+        &mut self,
         result: Result<Held<Res::Body>, Error>,
         report: &Report,
-        _: Rest<S>,
+        _: Rest<'_, S>,
     ) -> Result<Res::Output, Error> {
         let response = self.conclude(result, report)?;
         Ok(self.close::<Res>(response, report))
@@ -46,18 +44,18 @@ impl<S, B, P: Unresumed, W, Res: Wire<B>> Handover<S, Res, Held<Res::Body>>
 impl<B, P, W> HttpExchange<B, P, W> {
     /// Hands over a first-try success whose body will not be resumed.
     #[inline(always)]
-    pub(crate) fn pass_whole<Res: Wire<B>>(mut self, response: Res) -> Res::Output {
+    pub(crate) fn pass_whole<Res: Wire<B>>(&mut self, response: Res) -> Res::Output {
         self.request.body.release(Some(1));
-        response.pass(self.request.route)
+        response.pass(&self.request.route)
     }
 
     /// Hands over any other response whose body will not be resumed.
     pub(crate) fn close<Res: Wire<B>>(
-        self,
+        &mut self,
         mut response: Held<Res::Body>,
         report: &Report,
     ) -> Res::Output {
-        response.body_mut().hand_over(self.request.route, report);
+        response.body_mut().hand_over(&self.request.route, report);
         Res::close(response)
     }
 
@@ -95,8 +93,13 @@ impl<B, P, W> HttpExchange<B, P, W> {
 
 /// What a body that resumes itself needs of its request.
 impl<B, P, W> HttpExchange<B, P, W> {
-    pub(crate) fn http_route(&self) -> &Arc<HttpRoute> {
-        &self.request.route
+    /// Moves the request out of an exchange that has ended.
+    pub(crate) fn take(&mut self) -> Self {
+        Self::of(self.request.take())
+    }
+
+    pub(crate) fn now(&self) -> Instant {
+        self.request.route.core.now()
     }
 
     /// Whether the request is a GET that may be sent again once its response has been handed over.

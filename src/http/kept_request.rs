@@ -1,5 +1,6 @@
 //! A request, kept for its later attempts, and what is known of how its latest one was sent.
 
+use std::mem::{replace, take};
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
@@ -164,6 +165,18 @@ impl<B: RequestBody> KeptRequest<B> {
 }
 
 impl<B> KeptRequest<B> {
+    /// Moves what is kept out of a request that has ended.
+    pub(super) fn take(&mut self) -> Self {
+        Self {
+            route: self.route.clone(),
+            head: take(&mut self.head),
+            body: replace(&mut self.body, KeptBody::Nothing),
+            extras: Rare(self.extras.0.take()),
+            trace: self.trace.take(),
+            ..*self
+        }
+    }
+
     /// The request's deadline: its own or its policy's, and at most its `grpc-timeout`.
     pub(super) fn deadline(&self) -> Option<Duration> {
         let own = self.extras.0.as_ref().and_then(|r| r.options.deadline);

@@ -42,7 +42,7 @@ pub use request_body::RequestBody;
 pub use response_body::ResponseBody;
 pub(crate) use response_body::Resumable;
 pub(crate) use route::{HttpRoute, HttpSettings};
-pub(crate) use wire::Wire;
+pub(crate) use wire::{Source, Wire};
 #[allow(unused_imports, reason = "the features decide which are used")]
 pub(crate) use {
     error_text::recognise as recognise_text,

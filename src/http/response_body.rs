@@ -64,10 +64,11 @@ impl<B: Body<Data = Bytes>> ResponseBody<B> {
     }
 
     #[inline]
-    pub(super) fn passed(body: B, route: Arc<HttpRoute>) -> Self {
+    pub(super) fn passed(body: B, route: &Arc<HttpRoute>) -> Self {
+        let may_be_heard = route.core.is_observed() && !body.is_end_stream();
         Self {
             untouched: Some(body),
-            state: State::Passed(Some(route)),
+            state: State::Passed(may_be_heard.then(|| route.clone())),
         }
     }
 
@@ -145,12 +146,12 @@ impl<B: Body<Data = Bytes>> ResponseBody<B> {
     }
 
     /// Gives the body to the caller. What has been read no longer counts against the layer.
-    pub(super) fn hand_over(&mut self, route: Arc<HttpRoute>, report: &Report) {
+    pub(super) fn hand_over(&mut self, route: &Arc<HttpRoute>, report: &Report) {
         if report.is_first_try() && self.untouched.is_some() {
-            self.state = State::Passed(Some(route));
+            self.state = State::Passed(Some(route.clone()));
         } else if let Some(opened) = self.open() {
             opened.body.hand_over();
-            opened.origin = Some((route, report.clone()));
+            opened.origin = Some((route.clone(), report.clone()));
         }
     }
 }

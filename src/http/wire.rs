@@ -7,6 +7,10 @@ use http_body::Body;
 use super::response_body::ResponseBody;
 use super::route::HttpRoute;
 
+/// A hash of the path that a response came from.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Source(pub u64);
+
 /// The response type of an inner service whose request bodies have type `B`. It says how that
 /// service's types map to those of `http`.
 pub(crate) trait Wire<B> {
@@ -24,10 +28,10 @@ pub(crate) trait Wire<B> {
     fn close(response: Response<ResponseBody<Self::Body>>) -> Self::Output;
 
     /// Hands over a response that has not been touched. If its body fails, `route` may be told.
-    fn pass(self, route: Arc<HttpRoute>) -> Self::Output;
+    fn pass(self, route: &Arc<HttpRoute>) -> Self::Output;
 
-    /// A hash of the path that the response came from, if the client tells where its redirects led.
-    fn source(_: &Response<ResponseBody<Self::Body>>) -> Option<u64> {
+    /// Where the response came from, if the client follows redirects and tells where they led.
+    fn source(&self) -> Option<Source> {
         None
     }
 }
@@ -55,7 +59,7 @@ impl<B, R: Body<Data = Bytes>> Wire<B> for Response<R> {
     }
 
     #[inline]
-    fn pass(self, route: Arc<HttpRoute>) -> Self::Output {
+    fn pass(self, route: &Arc<HttpRoute>) -> Self::Output {
         self.map(|body| ResponseBody::passed(body, route))
     }
 }

@@ -1,6 +1,6 @@
 use std::error::Error as StdError;
 use std::hash::BuildHasher;
-use std::mem::{replace, take};
+use std::mem::{replace, swap, take};
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
@@ -15,7 +15,7 @@ use tower::Service;
 use crate::destination::Destination;
 use crate::driver::{ResponseFuture, impl_future, reset};
 use crate::http::{Body, Finding, Guard, HttpExchange, Inner, Rebuild, Repeat, Reported};
-use crate::http::{BodyError, HttpRoute, ResponseBody, Wire};
+use crate::http::{BodyError, HttpRoute, ResponseBody, Source, Wire};
 use crate::layer::{Client, Override, Retry, RetryLayer};
 use crate::report::{BoxError, Error, ErrorKind, Report, StopReason};
 use crate::resume::Resuming;
@@ -85,7 +85,7 @@ fn send(
         });
     }
     let unbuilt = |error: reqwest::Error| Error::unattempted(StopReason::Permanent, error.into());
-    let mut client = layer.wrap(client, Resuming);
+    let mut client = layer.wrap(client, Some(Inner::Reqwest), Resuming);
     // A reqwest client is always ready.
     async move { client.call(request.map_err(unbuilt)?).await }
 }
@@ -166,10 +166,6 @@ impl<S, P> Retry<S, P> {
     }
 }
 
-/// A hash of the path in a response's URL.
-#[derive(Clone)]
-struct Source(u64);
-
 impl Wire<reqwest::Body> for Response {
     type Request = Request;
     type Body = reqwest::Body;
@@ -184,16 +180,16 @@ impl Wire<reqwest::Body> for Response {
     }
 
     /// The conversion loses the URL, and the way back finds it in an extension.
-    fn open(self) -> http::Response<reqwest::Body> {
-        let source = Source(foldhash::quality::FixedState::default().hash_one(self.url().path()));
-        let mut with_url = http::Response::builder()
-            .url(self.url().clone())
-            .extension(source);
-        let mut response = http::Response::from(self);
-        if let Some(url) = with_url.extensions_mut() {
-            response.extensions_mut().extend(take(url));
-        }
-        response
+    fn open(mut self) -> http::Response<reqwest::Body> {
+        let mut lent = http::Response::builder();
+        lent.extensions_mut()
+            .into_iter()
+            .for_each(|own| swap(own, self.extensions_mut()));
+        lent = lent.url(self.url().clone());
+        lent.extensions_mut()
+            .into_iter()
+            .for_each(|own| swap(own, self.extensions_mut()));
+        self.into()
     }
 
     fn close(response: Held) -> Self {
@@ -201,12 +197,14 @@ impl Wire<reqwest::Body> for Response {
         response.map(wrap).into()
     }
 
-    fn pass(self, _: Arc<HttpRoute>) -> Self {
+    fn pass(self, _: &Arc<HttpRoute>) -> Self {
         self
     }
 
-    fn source(response: &Held) -> Option<u64> {
-        response.extensions().get::<Source>().map(|source| source.0)
+    fn source(&self) -> Option<Source> {
+        Some(Source(
+            foldhash::fast::FixedState::default().hash_one(self.url().path()),
+        ))
     }
 }
 

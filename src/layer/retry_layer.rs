@@ -9,7 +9,7 @@ use super::handle::RoutesHandle;
 use super::service::{Client, Retry};
 use super::table::{LayerSettings, Table};
 use crate::driver::Shared;
-use crate::http::Memory;
+use crate::http::{Inner, Memory};
 use crate::plain::Plain;
 use crate::report::{Attempt, BoxError, Event};
 use crate::resume::Resuming;
@@ -124,8 +124,8 @@ impl<P> RetryLayer<P> {
     }
 
     /// `inner` with this layer's settings and routes, for any `protocol`.
-    pub(crate) fn wrap<S, Q>(&self, inner: S, protocol: Q) -> Retry<S, Q> {
-        Retry::new(inner, protocol, self.live.clone())
+    pub(crate) fn wrap<S, Q>(&self, inner: S, kind: Option<Inner>, protocol: Q) -> Retry<S, Q> {
+        Retry::new(inner, kind, protocol, self.live.clone())
     }
 
     fn with_protocol<Q>(self, change: impl FnOnce(P) -> Q) -> RetryLayer<Q> {
@@ -152,7 +152,7 @@ impl<S: Reusable, P: Clone> Layer<S> for RetryLayer<P> {
     type Service = Retry<S, P>;
 
     fn layer(&self, inner: S) -> Retry<S, P> {
-        self.wrap(inner, self.protocol.clone())
+        self.wrap(inner, None, self.protocol.clone())
     }
 }
 

@@ -54,9 +54,17 @@ pub struct Retry<S, P = Client> { // Not a Service? Try `Body::wrap` or a featur
 }
 
 impl<S, P> Retry<S, P> {
-    pub(super) fn new(inner: S, protocol: P, live: Arc<ArcSwap<Table>>) -> Self {
+    /// If the `kind` of the inner service is not given, its type's name tells.
+    pub(super) fn new(
+        inner: S,
+        kind: Option<Inner>,
+        protocol: P,
+        live: Arc<ArcSwap<Table>>,
+    ) -> Self {
         let mut table = Cache::new(live);
-        let kind = (table.load().settings.http.libraries.client_named)(type_name::<S>());
+        let kind = kind.unwrap_or_else(|| {
+            (table.load().settings.http.libraries.client_named)(type_name::<S>())
+        });
         Self {
             inner,
             protocol,

@@ -12,7 +12,7 @@ use tower::Service;
 
 use super::download::Download;
 use crate::driver::Continuation;
-use crate::http::{HttpExchange, Idle, ResponseBody, Resumable, Wire, stalled};
+use crate::http::{HttpExchange, Idle, ResponseBody, Resumable, Source, Wire, stalled};
 use crate::machine::Shortfall;
 use crate::report::{BoxError, Error, Report, StopReason};
 
@@ -39,7 +39,7 @@ pub(super) struct ResumingBody<C, R: Body> {
     start: u64,
     renewed_at: u64,
     /// Where the first response came from, after any redirects.
-    source: Option<u64>,
+    source: Option<Source>,
     /// The report of a body that was resumed and has ended.
     report: Option<Box<Report>>,
 }
@@ -64,7 +64,7 @@ where
         request: Request<S, F, B, P, W, R>,
         download: Download,
         body: ResponseBody<R>,
-        (took, source): (Duration, Option<u64>),
+        (took, source): (Duration, Option<Source>),
     ) -> Self {
         let (route, left) = (request.route(), download.missing.clone());
         let limit = match route.settings().idle_timeout_is_set {
@@ -162,7 +162,7 @@ where
         };
         let response = ready!(request.poll(cx))?;
         let head = (response.status(), response.headers());
-        let checked = match self.source == Res::source(&response) {
+        let checked = match self.source.as_ref() == response.extensions().get() {
             true => self.download.check(head, request.exchange.may_decode()),
             false => Err(StopReason::Changed),
         };

@@ -9,7 +9,7 @@ use tower::Service;
 use super::body::{Held, ResumingBody};
 use super::download::Download;
 use crate::driver::{Continuation, Handover, Rest};
-use crate::http::{HttpExchange, ResponseBody, Wire};
+use crate::http::{HttpExchange, ResponseBody, Source, Wire};
 use crate::report::{Answer, BoxError, Error, Report, StopReason};
 
 /// Marks a client's [`RetryLayer`](crate::RetryLayer) that is [`resuming`](crate::RetryLayer::resuming).
@@ -30,26 +30,27 @@ where
     type Response = Res::Output;
 
     #[inline(always)]
-    fn pass(self, response: Res, rest: Rest<S>) -> Res::Output {
+    fn pass(&mut self, response: Res, rest: Rest<'_, S>) -> Res::Output {
         let Some(download) = Download::of(response.head()).filter(|_| self.may_resume()) else {
             return self.pass_whole(response);
         };
         let report = Report::first_try(Answer::Status(response.head().0.as_u16()), None);
-        let response = response.open().map(ResponseBody::new);
-        resume::<S, F, E, B, W, Res, R>(self, response, download, report, rest)
+        let (source, response) = (response.source(), response.open().map(ResponseBody::new));
+        resume::<S, F, E, B, W, Res, R>(self, response, (download, source), report, rest)
     }
 
     fn finish(
-        mut self,
+        &mut self,
         result: Result<Held<R>, Error>,
         report: &Report,
-        rest: Rest<S>,
+        rest: Rest<'_, S>,
     ) -> Result<Res::Output, Error> {
         let may_resume = self.may_resume() && report.stop_reason() == StopReason::Succeeded;
         let response = self.conclude(result, report)?;
         Ok(
             match Download::of((response.status(), response.headers())) {
                 Some(download) if may_resume => {
+                    let download = (download, response.extensions().get().copied());
                     resume::<S, F, E, B, W, Res, R>(self, response, download, report.clone(), rest)
                 }
                 _ => self.close::<Res>(response, report),
@@ -59,11 +60,11 @@ where
 }
 
 fn resume<S, F, E, B, W, Res, R>(
-    exchange: HttpExchange<B, Resuming, W>,
+    exchange: &mut HttpExchange<B, Resuming, W>,
     mut response: Held<R>,
-    download: Download,
+    (download, source): (Download, Option<Source>),
     mut report: Report,
-    rest: Rest<S>,
+    rest: Rest<'_, S>,
 ) -> Res::Output
 where
     S: Service<Res::Request, Future = F, Error = E> + Clone + Send + 'static,
@@ -83,16 +84,12 @@ where
         return exchange.close::<Res>(response, &report);
     }
     if let Some(began) = rest.began {
-        let took = exchange
-            .http_route()
-            .core
-            .now()
-            .saturating_duration_since(began);
+        let took = exchange.now().saturating_duration_since(began);
         report = Report::first_try(Answer::Status(response.status().as_u16()), Some(took));
     }
     let took = report.decisive().and_then(|attempt| attempt.duration);
-    let origin = (took.unwrap_or_default(), Res::source(&response));
-    let request = Continuation::new(exchange, report, rest);
+    let origin = (took.unwrap_or_default(), source);
+    let request = Continuation::new(exchange.take(), report, rest);
     let body = ResumingBody::new(request, download, take(response.body_mut()), origin);
     *response.body_mut() = ResponseBody::resuming(Box::new(body));
     Res::close(response)

@@ -6,6 +6,7 @@
 mod body;
 mod content_range;
 mod download;
+mod fields;
 mod handover;
 
 pub use handover::Resuming;

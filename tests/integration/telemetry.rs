@@ -329,3 +329,32 @@ async fn a_grpc_code_is_logged_by_its_name() {
         "{log}"
     );
 }
+
+#[cfg(feature = "metrics")]
+#[test]
+fn a_resume_and_a_failed_body_are_logged_and_counted() {
+    let recorder = metrics_exporter_prometheus::PrometheusBuilder::new().build_recorder();
+    let work = async {
+        let file = Step::file("SECRET text").break_after(3);
+        let script = script([file.clone(), file, Step::file("other")]);
+        let response = search(exact()).resuming().layer(script).call(get());
+        read_all(response.await.unwrap().body_mut()).await;
+    };
+    let log = metrics::with_local_recorder(&recorder, || paused(logged(Level::INFO, work)));
+    assert!(
+        log.contains("resumed the body") && log.contains("delivered=3"),
+        "{log}"
+    );
+    assert!(
+        log.contains("the body failed") && log.contains("stop_reason=\"changed\""),
+        "{log}"
+    );
+    let text = recorder.handle().render();
+    for line in [
+        "_resumes{route=\"search\"} 1",
+        "_body_failures{route=\"search\",reason=\"changed\"} 1",
+        "_stops{route=\"search\",reason=\"succeeded\"} 1",
+    ] {
+        assert!(text.contains(line), "no {line} in {text}");
+    }
+}
