@@ -1,7 +1,7 @@
 use std::io;
 use std::sync::{Arc, Mutex};
 
-use tower::{Layer, ServiceExt};
+use tower::{Layer, Service, ServiceExt};
 use tower_reprise::testing::Step;
 use tower_reprise::{Budget, EventKind, Hedge, Match, Override, Policy, RequestBuilderExt};
 use tower_reprise::{RetryLayer, Routes};
