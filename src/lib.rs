@@ -25,6 +25,7 @@
 //! | wrap a client, handlers, any service or a closure | [`RetryLayer`] |
 //! | choose what is retried, how often and how soon | [`PolicyBuilder`], [`Budget`] |
 //! | choose by host, path and method, or for one request | [`Routes`], [`Override`] |
+//! | retry at a replica or a fallback | [`Endpoints`] |
 //! | send a stream | [`Body`] |
 //! | resume a download | [`RetryLayer::resuming`] |
 //! | learn why it did or did not retry | [`Report`], [`Event`] |
@@ -92,7 +93,7 @@ pub use crate::report::{
     StopReason, Verdict,
 };
 pub use crate::resume::Resuming;
-pub use crate::routes::{Match, Routes, RoutesBuilder};
+pub use crate::routes::{Endpoint, Endpoints, Match, Routes, RoutesBuilder};
 pub use crate::time::{Clock, InvalidDue, MockClock, Sleep, SleepKind, TokioClock, due_jobs};
 
 /// The parameters of a [`ResponseFuture`]. You need them only to write its type down.

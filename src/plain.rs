@@ -140,7 +140,7 @@ where
             hook: if classifies { Hook::Edits } else { Hook::None },
             repeatable: declared.unwrap_or(classifies && !self.cut_off),
             hedgeable: declared == Some(true),
-            cannot_resend: None,
+            ..Facts::default()
         }
     }
 

@@ -77,7 +77,7 @@ impl Contender {
     }
 }
 
-fn scored<S, B>(service: S) -> Client
+pub fn scored<S, B>(service: S) -> Client
 where
     S: tower::Service<Request, Response = http::Response<B>> + Clone + Send + 'static,
     S::Future: Send,
@@ -93,22 +93,30 @@ where
 }
 
 #[derive(Clone)]
-struct TowerPolicy {
+pub struct TowerPolicy {
+    /// The statuses that it retries, if not all failures.
+    only: Option<[u16; 2]>,
     budget: Arc<TpsBudget>,
     retries_left: u32,
     backoff: ExponentialBackoff<SharedRng>,
 }
 
 impl TowerPolicy {
-    fn new(seed: u64) -> Self {
+    pub fn new(seed: u64) -> Self {
         let (min, max) = (Duration::from_millis(50), Duration::from_secs(10));
         let rng = SharedRng(Arc::new(fastrand::Rng::with_seed(seed).into()));
         let mut maker = ExponentialBackoffMaker::new(min, max, 0.99, rng).expect("valid bounds");
         Self {
+            only: None,
             budget: Arc::default(),
             retries_left: 3,
             backoff: maker.make_backoff(),
         }
+    }
+
+    pub fn only(mut self, statuses: [u16; 2]) -> Self {
+        self.only = Some(statuses);
+        self
     }
 }
 
@@ -116,7 +124,12 @@ impl<E> tower::retry::Policy<Request, Response, E> for TowerPolicy {
     type Future = tokio::time::Sleep;
 
     fn retry(&mut self, _: &mut Request, result: &mut Result<Response, E>) -> Option<Self::Future> {
-        if result.as_ref().is_ok_and(|r| r.status().is_success()) {
+        let is_final = |r: &Response| {
+            self.only.map_or(r.status().is_success(), |only| {
+                !only.contains(&r.status().as_u16())
+            })
+        };
+        if result.as_ref().is_ok_and(is_final) {
             self.budget.deposit();
             return None;
         }

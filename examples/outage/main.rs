@@ -4,6 +4,7 @@
 
 mod contender;
 mod plot;
+mod replicas;
 mod scenario;
 #[allow(dead_code)]
 #[path = "../setup/mod.rs"]
@@ -19,6 +20,7 @@ use clap::Parser;
 use tower_reprise::{BoxError, Hedge, Policy};
 
 use contender::Contender;
+use replicas::{Balancer, Trouble};
 use scenario::{Fault, Scenario};
 use trial::Score;
 
@@ -54,12 +56,37 @@ fn row(label: &str, cells: impl Iterator<Item = String>) -> io::Result<()> {
 }
 
 fn header(label: &str, contenders: &[Contender]) -> io::Result<()> {
+    named_header(
+        label,
+        &Vec::from_iter(contenders.iter().map(Contender::name)),
+    )
+}
+
+fn named_header(label: &str, names: &[&str]) -> io::Result<()> {
     writeln!(io::stdout())?;
-    row(label, contenders.iter().map(|c| c.name().into()))?;
+    row(label, names.iter().map(|name| name.to_string()))?;
     row(
         &"-".repeat(18),
-        contenders.iter().map(|_| format!("{:->24}", ":")),
+        names.iter().map(|_| format!("{:->24}", ":")),
     )
+}
+
+fn replicas() -> io::Result<()> {
+    named_header("ok, time, wasted", &Balancer::ALL.map(|(name, _)| name))?;
+    for (name, trouble) in Trouble::ALL {
+        let scores =
+            Balancer::ALL.map(|(_, balancer)| replicas::score(trouble, balancer, &[1, 2, 3]));
+        let cell =
+            |s: &replicas::Score| format!("{:.1}%, {:.3} s, {:.0}", s.succeeded, s.mean, s.wasted);
+        row(name, scores.iter().map(cell))?;
+        if trouble == Trouble::Fast503s {
+            row(
+                "  share 10 s later",
+                scores.iter().map(|s| format!("{:.0}%", s.share_after)),
+            )?;
+        }
+    }
+    Ok(())
 }
 
 fn failed_and_load(score: &Score) -> String {
@@ -116,6 +143,8 @@ fn run(args: Args) -> Result<(), BoxError> {
         batch.name,
         race(&batch, &cooled, 1).iter().map(failed_and_load),
     )?;
+
+    replicas()?;
 
     if let Some(file) = &args.svg {
         plot::draw(file, &contenders).map_err(|error| format!("{}: {error}", file.display()))?;

@@ -52,7 +52,13 @@ pub fn routes(file: Option<&Path>) -> Result<Routes, String> {
         return Ok(Policy::default().into());
     };
     let read = || -> Result<Routes, BoxError> {
-        let config: Config = toml::from_str(&std::fs::read_to_string(file)?)?;
+        let text = std::fs::read_to_string(file)?;
+        // toml's own message quotes the line, which may hold an endpoint's key.
+        let config: Config = toml::from_str(&text).map_err(|error| {
+            let before = text.bytes().take(error.span().map_or(0, |span| span.start));
+            let line = before.filter(|byte| *byte == b'\n').count() + 1;
+            format!("line {line}: {}", error.message())
+        })?;
         Ok(config.build()?)
     };
     read().map_err(|error| format!("{}: {error}", file.display()))

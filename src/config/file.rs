@@ -1,10 +1,10 @@
 use http::Method;
 use serde::Deserialize;
 
-use super::policy;
 use super::value::{Keys, Setting, Value};
+use super::{endpoints, policy};
 use crate::policy::{BuildError, Policy, PolicyBuilder};
-use crate::routes::{Match, Routes};
+use crate::routes::{Endpoints, Match, Routes};
 
 /// Routes and policies as a file gives them, in any self-describing serde format.
 ///
@@ -57,9 +57,9 @@ impl Config {
         let routes = routes.map(|list| list.list("write each route as [[route]]"));
         for (index, route) in routes.transpose()?.into_iter().flatten().enumerate() {
             let mut requests = Match::default();
-            let policy = read_route(&route, &mut requests, default.clone());
-            let policy = policy.map_err(|error| error.at(requests.place(index + 1)))?;
-            builder = builder.route(requests, policy);
+            let route = read_route(&route, &mut requests, default.clone());
+            let (policy, endpoints) = route.map_err(|error| error.at(requests.place(index + 1)))?;
+            builder = builder.route_to(requests, policy, endpoints);
         }
         builder.build()
     }
@@ -70,7 +70,7 @@ fn read_route(
     route: &Setting<'_>,
     requests: &mut Match,
     inherited: PolicyBuilder,
-) -> Result<Policy, BuildError> {
+) -> Result<(Policy, Endpoints), BuildError> {
     let mut keys = route.top_table("write each route as [[route]]")?;
     if let Some(name) = keys.take("name") {
         *requests = requests.clone().named(name.text()?);
@@ -85,8 +85,9 @@ fn read_route(
         *requests = requests.clone().and_methods(methods.each(method)?);
     }
     let builder = policy::read(inherited, &mut keys)?;
+    let endpoints = endpoints::read(&mut keys)?;
     keys.finish()?;
-    builder.build()
+    Ok((builder.build()?, endpoints))
 }
 
 fn method(setting: &Setting<'_>) -> Result<Method, BuildError> {

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use serde::Deserialize;
 
+use crate::http::names_a_credential;
 use crate::policy::BuildError;
 
 #[derive(Clone, Deserialize)]
@@ -28,7 +29,8 @@ impl fmt::Debug for Value {
             Self::Number(number) => number.fmt(f),
             Self::Text(text) => text.fmt(f),
             Self::List(list) => list.fmt(f),
-            Self::Table(table) => table.fmt(f),
+            // A value in a table may be that of a header.
+            Self::Table(table) => f.debug_set().entries(table.keys()).finish(),
             Self::Other(_) => f.write_str("null"),
         }
     }
@@ -39,6 +41,7 @@ pub(crate) struct Keys<'a> {
     prefix: String,
     table: &'a BTreeMap<String, Value>,
     known: Vec<&'static str>,
+    is_secret: bool,
 }
 
 impl<'a> Keys<'a> {
@@ -47,7 +50,18 @@ impl<'a> Keys<'a> {
             prefix: prefix.into(),
             table,
             known: Vec::new(),
+            is_secret: false,
         }
+    }
+
+    /// Keeps the values in this table, and in those within it, out of errors.
+    pub(crate) fn secret(mut self) -> Self {
+        self.is_secret = true;
+        self
+    }
+
+    pub(crate) fn all(self) -> impl Iterator<Item = (&'a str, Setting<'a>)> {
+        (self.table.iter()).map(move |(key, value)| (key.as_str(), self.setting(key, value)))
     }
 
     pub(crate) fn take(&mut self, key: &'static str) -> Option<Setting<'a>> {
@@ -74,7 +88,11 @@ impl<'a> Keys<'a> {
         match entries.find(|(key, _)| !self.known.contains(&key.as_str())) {
             Some((key, value)) => {
                 let problem = format!("unknown key; expected one of {}", self.known.join(", "));
-                Err(self.setting(key, value).refuse(problem))
+                let mut setting = self.setting(key, value);
+                // A header that is in the wrong place.
+                setting.is_secret |=
+                    names_a_credential(&key.to_ascii_lowercase()) || key.starts_with("header");
+                Err(setting.refuse(problem))
             }
             None => Ok(()),
         }
@@ -82,7 +100,11 @@ impl<'a> Keys<'a> {
 
     fn setting(&self, key: &str, value: &'a Value) -> Setting<'a> {
         let key = format!("{}{key}", self.prefix);
-        Setting { key, value }
+        Setting {
+            key,
+            value,
+            is_secret: self.is_secret,
+        }
     }
 }
 
@@ -90,11 +112,15 @@ impl<'a> Keys<'a> {
 pub(crate) struct Setting<'a> {
     key: String,
     pub value: &'a Value,
+    is_secret: bool,
 }
 
 impl<'a> Setting<'a> {
     pub(crate) fn refuse(&self, problem: impl fmt::Display) -> BuildError {
-        BuildError::new(&self.key, self.value, problem)
+        match self.is_secret {
+            true => BuildError::new(&self.key, format_args!("…"), problem),
+            false => BuildError::new(&self.key, self.value, problem),
+        }
     }
 
     pub(crate) fn flag(&self) -> Result<bool, BuildError> {
@@ -165,7 +191,11 @@ impl<'a> Setting<'a> {
             return Err(self.refuse(format_args!("expected a list; {fix}")));
         };
         let key = || self.key.clone();
-        let item = |value| Self { key: key(), value };
+        let item = |value| Self {
+            key: key(),
+            value,
+            ..*self
+        };
         Ok(items.iter().map(item).collect())
     }
 
@@ -187,7 +217,10 @@ impl<'a> Setting<'a> {
     /// A table whose keys are named by themselves.
     pub(crate) fn top_table(&self, fix: &str) -> Result<Keys<'a>, BuildError> {
         match self.value {
-            Value::Table(table) => Ok(Keys::new("", table)),
+            Value::Table(table) => Ok(Keys {
+                is_secret: self.is_secret,
+                ..Keys::new("", table)
+            }),
             _ => Err(self.refuse(format_args!("expected a table; {fix}"))),
         }
     }

@@ -30,6 +30,11 @@ impl Destination {
         Self(FixedState::default().hash_one(description))
     }
 
+    /// The endpoint of this route that has this URL.
+    pub(crate) fn at(self, url: &str) -> Self {
+        Self(FixedState::default().hash_one((self.0, url)))
+    }
+
     /// The share of this destination that a request's own budget key names.
     pub(crate) fn keyed(self, key: Option<u64>) -> Self {
         key.map_or(self, |key| {

@@ -11,6 +11,7 @@ use super::exchange::{Exchange, Received, Rest, Unread};
 use super::retries::Retries;
 use super::route::Route;
 use super::steps::{Loop, Trial, reset};
+use super::trip::Trip;
 use crate::destination::Destination;
 use crate::machine::{Classified, Shortfall};
 use crate::report::{BoxError, Error, ErrorKind, EventKind, Report, StopReason};
@@ -127,12 +128,13 @@ where
         let result = match cause.map(Err).or(own.kept.take()) {
             Some(Ok(response)) if reason == StopReason::Succeeded => Ok(response),
             failure => {
-                let report = own.machine.report(reason);
+                let report = own.report(reason);
                 own.route.emit(target, EventKind::BodyFailed(&report));
                 Err(Error::new(report, failure.and_then(Result::err)))
             }
         };
         self.exchange.call_off();
+        self.exchange.trip().map(Trip::end_all);
         self.service.as_mut().map(reset);
         Poll::Ready(result)
     }
@@ -151,7 +153,7 @@ where
 
     /// The report of a body that has fallen short and has not failed.
     pub(crate) fn report(&self) -> Option<Report> {
-        Some((self.later.as_ref()?.own.machine).report(StopReason::Succeeded))
+        Some(self.later.as_ref()?.own.report(StopReason::Succeeded))
     }
 
     fn later(&mut self, now: Instant) -> &mut Later<F, T> {

@@ -5,6 +5,7 @@ use std::task::{Context, Poll};
 use std::time::Instant;
 
 use super::route::Route;
+use super::trip::Trip;
 use crate::destination::Destination;
 use crate::machine::{Classified, Facts, Sending};
 use crate::report::{Attempt, BoxError, Error, Report, Role, StopReason, Target};
@@ -25,6 +26,17 @@ pub(crate) trait Exchange<Res, E> {
 
     fn target(&self) -> Target<'_> {
         Target::default()
+    }
+
+    /// Whether the first attempt may go out now. If the route has endpoints, this changes where `to`.
+    #[inline(always)]
+    fn admit_first(&mut self, to: &mut Destination) -> bool {
+        self.route().admits_first(*to)
+    }
+
+    /// The request's way through its route's endpoints, if there are any.
+    fn trip(&mut self) -> Option<&mut Trip> {
+        None
     }
 
     /// Notes that an attempt's future is pending.

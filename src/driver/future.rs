@@ -162,9 +162,21 @@ where
         });
         let (result, finished, from, began) = match (success, &mut *this.state) {
             (Some(Stage::Received(received)), State::First(watch)) => {
-                let (answer, route) = (received.classified.answer, exchange.route());
-                route.succeed_at_once(to, answer, watch.began, report);
-                let report = Report::first_try(answer, None);
+                let (result, began) = (&received.classified, watch.began);
+                let report = match exchange
+                    .trip()
+                    .map(|trip| trip.succeed_at_once(result, began))
+                {
+                    Some(own) => {
+                        exchange.route().credit(to, began);
+                        exchange.route().tell_first_try(&own, report);
+                        own
+                    }
+                    None => {
+                        (exchange.route()).succeed_at_once(to, result.answer, began, report);
+                        Report::first_try(result.answer, None)
+                    }
+                };
                 let failed = |error| Error::new(report.clone(), Some(error));
                 (received.result.map_err(failed), report, to, watch.began)
             }

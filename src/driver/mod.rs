@@ -13,10 +13,12 @@ mod nesting;
 mod retries;
 mod route;
 mod steps;
+mod trip;
 
 pub(crate) use continuation::Continuation;
 pub(crate) use exchange::{Abort, Edited, Exchange, Handover, Received, Rest, Unread};
 pub(crate) use future::impl_future;
 pub use future::{ResponseFuture, WithReport};
-pub(crate) use route::{Route, Shared};
+pub(crate) use route::{Endpoints, Route, Shared};
 pub(crate) use steps::reset;
+pub(crate) use trip::Trip;

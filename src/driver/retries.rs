@@ -9,7 +9,7 @@ use super::nesting::{Inside, Retrying};
 use super::route::Route;
 use crate::destination::{Destination, Permit};
 use crate::machine::{Classified, Facts, Machine};
-use crate::report::{BoxError, EventKind, Scoped, Target};
+use crate::report::{BoxError, EventKind, Report, Scoped, StopReason, Target};
 use crate::time::{Sleep, Timer};
 
 /// `F` is the future of an attempt, and `T` is a response.
@@ -96,6 +96,13 @@ impl<F, T> Retries<F, T> {
             self.machine.on_dropped(self.route.now(), running.number);
             self.tell_ended(running.number, running.scope, target);
         }
+    }
+
+    /// The report of a request that has stopped for this `reason`.
+    pub(super) fn report(&self, reason: StopReason) -> Report {
+        let mut report = self.machine.report(reason);
+        report.endpoints = self.route.endpoint_names().cloned();
+        report
     }
 
     pub(super) fn tell_queued(&mut self, queued: bool, target: Target<'_>) {

@@ -3,9 +3,13 @@ use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use super::latency::Latency;
-use crate::destination::{Admission, Ask, Destination, Ending, Ledger, Permit, Table};
+use crate::destination::{
+    Admission, Ask, Destination, Ending, Ledger, Permit, Pool, Standings, Table,
+};
 use crate::policy::{Hedge, Policy, Settings};
-use crate::report::{Answer, Event, EventKind, Interest, Observer, Report, Scoped, Target};
+use crate::report::{
+    Answer, EndpointNames, Event, EventKind, Interest, Observer, Report, Scoped, Target,
+};
 use crate::sync::{Mutex, lock};
 use crate::time::{Clock, Random};
 
@@ -15,6 +19,7 @@ pub(crate) struct Shared {
     pub clock: Arc<dyn Clock>,
     pub random: Arc<Random>,
     destinations: Arc<Table>,
+    pub standings: Arc<Standings>,
 }
 
 impl Shared {
@@ -26,8 +31,15 @@ impl Shared {
             clock: Arc::new(clock),
             random,
             destinations: Arc::new(Table::new(Self::DESTINATIONS)),
+            standings: Arc::default(),
         }
     }
+}
+
+/// The endpoints of a route.
+pub(crate) struct Endpoints {
+    pub pool: Pool,
+    pub names: EndpointNames,
 }
 
 /// A policy in a layer, with everything else that the driver needs.
@@ -36,6 +48,7 @@ pub(crate) struct Route {
     pub policy: Policy,
     pub shared: Shared,
     pub ledger: Ledger,
+    pub endpoints: Option<Arc<Endpoints>>,
     observers: Arc<[Arc<dyn Observer>]>,
     latency: Option<Arc<Latency>>,
     /// The latencies at the percentiles that requests have asked for in policies of their own.
@@ -68,6 +81,7 @@ impl Route {
             is_timed: interrupts || settings.cooldown || settings.deadline.is_some(),
             override_latencies: Mutex::default(),
             resends: settings.max_attempts > 1 || settings.cooldown,
+            endpoints: None,
             interrupts,
             latency,
             name,
@@ -81,6 +95,7 @@ impl Route {
     pub(crate) fn overridden(&self, policy: Policy) -> Self {
         let (name, shared) = (self.name.clone(), self.shared.clone());
         let mut route = Self::new(name, policy, shared, self.observers.clone());
+        route.endpoints.clone_from(&self.endpoints);
         match (percentile(&route.policy), &mut route.latency) {
             (wanted, latency) if wanted == percentile(&self.policy) => {
                 latency.clone_from(&self.latency)
@@ -145,6 +160,14 @@ impl Route {
         began: Option<Instant>,
         report: Option<&mut Option<Report>>,
     ) {
+        self.credit(destination, began);
+        if report.is_some() || self.is_interested() {
+            self.report_first_try(answer, began, report);
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn credit(&self, destination: Destination, began: Option<Instant>) {
         if self.ledger.may_track(destination) {
             let ending = Ending {
                 healthy: true,
@@ -153,9 +176,11 @@ impl Route {
             };
             (self.ledger).record(destination, Permit::default(), ending, self.now());
         }
-        if report.is_some() || self.interest.is_some_and(|interest| (interest.is_on)()) {
-            self.report_first_try(answer, began, report);
-        }
+    }
+
+    #[inline(always)]
+    fn is_interested(&self) -> bool {
+        self.interest.is_some_and(|interest| (interest.is_on)())
     }
 
     fn report_first_try(
@@ -166,15 +191,23 @@ impl Route {
     ) {
         let began = began.filter(|_| out.is_some() || self.interest.is_some_and(|i| i.is_timed));
         let duration = began.map(|at| self.now().saturating_duration_since(at));
-        duration.inspect(|latency| self.record_latency(*latency));
-        let report = Report::first_try(answer, duration);
-        for attempt in report.history() {
+        self.tell_first_try(&Report::first_try(answer, duration), out);
+    }
+
+    /// Gives the `report` of a first-try success to the observers, and to `out`.
+    pub(super) fn tell_first_try(&self, report: &Report, out: Option<&mut Option<Report>>) {
+        for attempt in report.history().iter().filter(|_| self.is_interested()) {
+            attempt
+                .duration
+                .inspect(|latency| self.record_latency(*latency));
             self.emit(Target::default(), EventKind::AttemptEnded(attempt));
+            self.emit(Target::default(), EventKind::Finished(report));
         }
-        self.emit(Target::default(), EventKind::Finished(&report));
-        if let Some(out) = out {
-            *out = Some(report);
-        }
+        out.map(|out| out.insert(report.clone()));
+    }
+
+    pub(super) fn endpoint_names(&self) -> Option<&EndpointNames> {
+        Some(&self.endpoints.as_ref()?.names)
     }
 
     /// Tells the observers. Returns the scope that one of them wants an attempt to run in.
@@ -184,6 +217,7 @@ impl Route {
             route,
             kind,
             target,
+            endpoints: self.endpoint_names(),
         };
         let scopes = self.observers.iter().map(|o| o.observe(&event));
         scopes.fold(None, Option::or)

@@ -9,6 +9,7 @@ use tower::Service;
 use super::exchange::{Abort, Exchange, Received};
 use super::nesting::{self, Inside, Retrying};
 use super::retries::{Retries, Running, Stage};
+use super::trip::Trip;
 use crate::destination::{Admission, Ask, Destination, Ending, Permit};
 use crate::machine::{Classified, Step};
 use crate::report::{BoxError, Error, ErrorKind, EventKind, Report, Role, Scope};
@@ -89,6 +90,9 @@ where
                 self.service.as_mut().map(self.reset);
             }
             Step::Decide => {
+                if let Some(trip) = self.exchange.trip() {
+                    trip.choose(&mut own.machine, self.now);
+                }
                 let (ledger, to) = (&own.route.ledger, own.machine.destination());
                 let refusal = |retry| ledger.refusal(to, retry, self.now);
                 let mut facts = self.exchange.facts();
@@ -110,7 +114,20 @@ where
             Step::Admit(_) if own.running.iter().any(Running::rules_out_hedge) => {
                 return Poll::Ready(Err((StopReason::InnerLayer, None)));
             }
-            Step::Admit(ask) => {
+            Step::Admit(mut ask) => {
+                if let Some(trip) = self.exchange.trip() {
+                    if ask == Ask::Hedge {
+                        trip.choose(&mut own.machine, self.now);
+                    } else if ask != Ask::First && trip.reconsider(&mut own.machine, self.now) {
+                        own.permit = Permit::default();
+                    }
+                    ask = own.machine.ask();
+                    if ask == Ask::Hedge
+                        && !own.machine.is_open(own.machine.destination(), self.now)
+                    {
+                        return Poll::Ready(Err((StopReason::ServerRefused, None)));
+                    }
+                }
                 let to = own.machine.destination();
                 let admission =
                     (own.route.ledger).admit(to, ask, &mut own.permit, cx.waker(), self.now);
@@ -238,6 +255,9 @@ where
         }
         let (keep, ending) =
             (own.machine).on_result(self.now, number, classified, &self.exchange.facts());
+        if let Some(trip) = self.exchange.trip() {
+            trip.end(number, &classified, &ending, self.now);
+        }
         if keep {
             (own.kept, own.drain_timer) = (result, None);
         }
@@ -258,6 +278,9 @@ where
         let (attempt, target) = (&sending.attempt, self.exchange.target());
         let resent = (sending.cause).map(|cause| EventKind::Resent { attempt, cause });
         let scope = resent.and_then(|resent| own.route.emit(target, resent));
+        if let Some(trip) = self.exchange.trip() {
+            trip.begin(attempt.number, self.now);
+        }
         let future = within(scope.as_deref(), || service.call(request));
         let future = Box::pin(future.ok_or((StopReason::NotReady, None))?);
         own.begin(Stage::Sent(future), Inside::default(), scope);
@@ -295,10 +318,11 @@ where
 
     /// Ends a request that has stopped, and tells the observers.
     pub(super) fn finish(&mut self, (reason, cause): Abort) -> (Result<T, Error>, Report) {
+        self.exchange.trip().map(Trip::end_all);
         let (own, target) = (&mut *self.own, self.exchange.target());
         own.told_finished = true;
         own.drop_attempts(target);
-        let report = own.machine.report(reason);
+        let report = own.report(reason);
         own.route.emit(target, EventKind::Finished(&report));
         if report.is_final() {
             nesting::note_giving_up();

@@ -69,7 +69,7 @@ pub(crate) fn reclassify_error(
 ) -> Classified {
     let classifier = settings.classify_error.as_deref();
     if let Some(verdict) = classifier.and_then(|classify| classify(error)) {
-        result.verdict = verdict;
+        (result.verdict, result.elsewhere) = (verdict, None);
         result.healthy &= !verdict.is_transient();
     }
     result
@@ -140,6 +140,15 @@ fn recognise(
     let unsent =
         (connecting || unstarted || kind.is_unsent()) && evidence.speaks_for_attempt(wrapped);
     match (transient, unsent) {
+        // A refused certificate or login is the fault of one host.
+        (false, _) if kind.is_unsent() => Classified {
+            elsewhere: Some(if unsent {
+                Verdict::NotApplied
+            } else {
+                Verdict::Transient
+            }),
+            ..Classified::error(Verdict::Permanent, kind)
+        },
         (false, _) => Classified::error(Verdict::Permanent, kind),
         (true, true) => Classified::error(Verdict::NotApplied, kind),
         // gRPC gives a broken stream a status code, and the route says which codes to retry.

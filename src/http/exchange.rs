@@ -16,7 +16,7 @@ use super::trace::Trace;
 use super::wire::Wire;
 use super::{grpc, hint};
 use crate::destination::Destination;
-use crate::driver::{Abort, Edited, Exchange, Received, Route, Unread};
+use crate::driver::{Abort, Edited, Exchange, Received, Route, Trip, Unread};
 use crate::machine::{Classified, Facts, Hook, Sending};
 use crate::report::{Answer, Attempt, ErrorKind, Report, Role, Target, Verdict};
 
@@ -67,16 +67,27 @@ impl<B, P, W, Res: Wire<B>, E> Exchange<Res, E> for HttpExchange<B, P, W> {
             hook: match (&request.route.settings().before_retry, request.inner) {
                 (None, _) => Hook::None,
                 (Some(_), Inner::Handlers) => Hook::Edits,
+                (Some(_), _) if request.trip().is_some() => Hook::Edits,
                 (Some(_), _) => Hook::MayMove,
             },
             repeatable: request.repeatable,
             hedgeable: request.repeatable && !request.tunnels() && !request.body.has_factory(),
             cannot_resend: request.body.why_lost(),
+            endpoint: request.trip().map(|trip| trip.next),
         }
     }
 
     fn target(&self) -> Target<'_> {
         (self.request.head.method(), self.request.head.host())
+    }
+
+    #[inline(always)]
+    fn admit_first(&mut self, to: &mut Destination) -> bool {
+        self.request.admit_first(to)
+    }
+
+    fn trip(&mut self) -> Option<&mut Trip> {
+        self.request.trip_mut()
     }
 
     #[inline]
@@ -109,7 +120,8 @@ impl<B, P, W, Res: Wire<B>, E> Exchange<Res, E> for HttpExchange<B, P, W> {
                 Unread::Nothing,
             );
         }
-        match looks_further(settings) || settings.idle_timeout.is_some() {
+        match looks_further(settings) || settings.idle_timeout.is_some() || request.trip().is_some()
+        {
             true => (look, Unread::Head),
             false => (look, Unread::Nothing),
         }

@@ -110,6 +110,16 @@ impl<B, P, W> HttpExchange<B, P, W> {
             && request.head.method() == Some("GET")
     }
 
+    /// Keeps the request from being sent at all.
+    #[cfg(feature = "reqwest")]
+    pub(crate) fn refuse(&mut self, cause: &'static str) {
+        self.request.refuse(cause);
+    }
+
+    pub(crate) fn has_endpoints(&self) -> bool {
+        self.request.trip().is_some()
+    }
+
     /// Whether the inner service may have decompressed a body, which removes its length.
     pub(crate) fn may_decode(&self) -> bool {
         self.request.inner != Inner::Hyper

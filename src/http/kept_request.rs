@@ -10,7 +10,7 @@ use http::{HeaderName, HeaderValue, Request};
 
 use super::body::Body;
 use super::classify_error::{Evidence, Sends};
-use super::head::Head;
+use super::head::{Head, host_of};
 use super::idle::Idle;
 use super::libraries::Inner;
 use super::request_body::{BodyFactory, KeptBody, RequestBody};
@@ -18,7 +18,7 @@ use super::route::HttpRoute;
 use super::trace::{Guard, Trace};
 use super::{classify_response, grpc, safety};
 use crate::destination::Destination;
-use crate::driver::{Abort, Edited};
+use crate::driver::{Abort, Edited, Trip};
 use crate::machine::Sending;
 use crate::policy::HookFuture;
 use crate::rare::Rare;
@@ -45,7 +45,42 @@ struct Extras {
     stalls: Vec<(u32, Idle)>,
     /// How long the head of a resume may take, once the request resumes a body.
     resume: Option<Option<Duration>>,
+    trip: Option<Trip>,
+    /// Why the request cannot be sent at all.
+    obstacle: Option<(StopReason, &'static str)>,
 }
+
+impl Extras {
+    /// Sends `request` to one of its route's endpoints.
+    fn begin_trip<B>(
+        &mut self,
+        request: &mut Request<B>,
+        route: &HttpRoute,
+        inner: Inner,
+        is_keyed: bool,
+    ) {
+        if matches!(inner, Inner::Handlers | Inner::Channel) {
+            self.obstacle = Some((
+                StopReason::EndpointsUnusable,
+                "this layer cannot choose a host",
+            ));
+        } else if request.uri().authority().is_some() {
+            // Otherwise a `Host` header has matched the route, and anyone may have set that.
+            self.trip = Trip::new(&route.core, self.options.budget_key, is_keyed);
+        }
+        let Some(trip) = &self.trip else { return };
+        let mut uri = take(request.uri_mut());
+        if route
+            .address(trip.next, inner, &mut uri, request.headers_mut())
+            .is_none()
+        {
+            self.obstacle = Some((StopReason::Permanent, TOO_LARGE));
+        }
+        *request.uri_mut() = uri;
+    }
+}
+
+const TOO_LARGE: &str = "the request's path or headers are too large once the endpoint's are added";
 
 /// A body in memory that is longer than this may not fit the connection's buffers.
 const BUFFERED: usize = 256 * 1024;
@@ -111,7 +146,10 @@ impl<B: RequestBody> KeptRequest<B> {
         let generated_key = settings.generate_key
             && safety::generate_key(&request.method().clone(), request.headers_mut());
         let (resends, grpc) = (route.core.resends, grpc::is_call(request));
-        let copies = resends || grpc || classify_response::looks_further(settings);
+        let copies = resends
+            || grpc
+            || route.addresses.is_some()
+            || classify_response::looks_further(settings);
         let head = copies.then(|| Head::copy(request));
         let own = options.as_ref().and_then(|own| own.idempotent);
         let (method, headers) = (request.method(), request.headers());
@@ -128,6 +166,10 @@ impl<B: RequestBody> KeptRequest<B> {
             })
         };
         let mut extras = Rare(options.map(extras));
+        if route.addresses.is_some() {
+            let is_keyed = own.is_none() && !route.is_idempotent(request.method(), grpc);
+            (extras.0.get_or_insert_default()).begin_trip(request, &route, inner, is_keyed);
+        }
         let watches = route.idle_timeout(inner).is_some();
         let guard = Guard::new(repeatable, || route.is_watchable(inner), &mut trace);
         let sliced = watches
@@ -185,6 +227,38 @@ impl<B> KeptRequest<B> {
         earlier(deadline, carried)
     }
 
+    #[inline]
+    pub(super) fn trip(&self) -> Option<&Trip> {
+        self.extras.0.as_ref()?.trip.as_ref()
+    }
+
+    #[cfg(feature = "reqwest")]
+    pub(super) fn refuse(&mut self, cause: &'static str) {
+        self.extras.0.get_or_insert_default().obstacle = Some((StopReason::Permanent, cause));
+    }
+
+    pub(super) fn trip_mut(&mut self) -> Option<&mut Trip> {
+        self.extras.0.as_mut()?.trip.as_mut()
+    }
+
+    /// Whether the first attempt may go out now. If the route has endpoints, this changes where `to`.
+    #[inline(always)]
+    pub(super) fn admit_first(&mut self, to: &mut Destination) -> bool {
+        let route = &self.route.core;
+        let Some(extras) = &mut self.extras.0 else {
+            return route.admits_first(*to);
+        };
+        *to = extras
+            .trip
+            .as_ref()
+            .map_or(*to, |trip| trip.place().destination);
+        let is_admitted = extras.obstacle.is_none() && route.admits_first(*to);
+        if let Some(trip) = extras.trip.as_mut().filter(|_| is_admitted) {
+            trip.begin(1, route.now());
+        }
+        is_admitted
+    }
+
     /// Whether the connection may become a tunnel, which nothing must read from or duplicate.
     pub(super) fn tunnels(&self) -> bool {
         self.head.method() == Some("CONNECT") || self.head.header("upgrade").is_some()
@@ -201,6 +275,14 @@ impl<B> KeptRequest<B> {
             extras.hook = None;
         }
         let authority = extras.edit.as_ref().and_then(|edit| edit.uri.authority());
+        if extras.trip.is_some() {
+            // Its edits for that host, credentials too, would otherwise go to an endpoint.
+            const MOVED: &str =
+                "`before_retry` changed the host of a request whose route has endpoints";
+            let stays = extras.edit.is_none()
+                || authority.map(|to| host_of(to.as_str())) == self.head.host();
+            return Poll::Ready(if stays { Ok(None) } else { Err(MOVED.into()) });
+        }
         let authority = authority.filter(|_| self.inner != Inner::Handlers);
         let to = authority.map(|to| Destination::authority(to.as_str()));
         Poll::Ready(Ok(to.map(|to| to.keyed(extras.options.budget_key))))
@@ -208,6 +290,9 @@ impl<B> KeptRequest<B> {
 
     /// Secures the body for an attempt, unless the hook has made that an unsafe repeat.
     pub(super) fn claim(&mut self, number: u32, role: Role) -> Result<(), Abort> {
+        if let Some((reason, cause)) = self.extras.0.as_ref().and_then(|extras| extras.obstacle) {
+            return Err((reason, Some(cause.into())));
+        }
         if let Some(edit) = self.extras.0.as_ref().and_then(|e| e.edit.as_deref()) {
             let is_repeat =
                 self.possibly_applied && self.head.method() == Some(edit.method.as_str());
@@ -239,6 +324,9 @@ impl<B> KeptRequest<B> {
             self.head = Head::copy(&Request::from_parts(*edit, ()));
         }
         let mut head = self.head.rebuild()?;
+        if let Some(trip) = self.trip() {
+            (self.route).address(trip.next, self.inner, &mut head.uri, &mut head.headers)?;
+        }
         if self.grpc {
             grpc::stamp(&mut head.headers, sending);
         }

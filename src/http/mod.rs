@@ -1,6 +1,7 @@
 //! The HTTP protocol, gRPC included: keeps a request, replays its body, classifies its results and
 //! reads the server's hints.
 
+mod address;
 mod body;
 mod body_error;
 mod classify_error;
@@ -27,6 +28,7 @@ mod safety;
 mod trace;
 mod wire;
 
+pub(crate) use address::Address;
 pub use body::Body;
 pub use body_error::BodyError;
 pub(crate) use classify_error::{Evidence, classify_error, reclassify_error};
@@ -45,6 +47,7 @@ pub(crate) use route::{HttpRoute, HttpSettings};
 pub(crate) use wire::{Source, Wire};
 #[allow(unused_imports, reason = "the features decide which are used")]
 pub(crate) use {
+    address::names_a_credential,
     error_text::recognise as recognise_text,
     libraries::Finding,
     request_body::{Rebuild, Repeat, boxed_body},

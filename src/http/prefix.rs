@@ -40,11 +40,19 @@ pub(crate) struct Prefixed<B: Body> {
 impl<B: Body<Data = Bytes>> Prefixed<B> {
     pub(crate) fn new(body: B) -> Self {
         Self {
-            read: Vec::new(),
-            excess: Bytes::new(),
-            truncated: false,
             hint: body.size_hint(),
             rest: Some(Box::pin(body)),
+            ..Self::of_bytes(Bytes::new())
+        }
+    }
+
+    pub(crate) fn of_bytes(bytes: Bytes) -> Self {
+        Self {
+            read: Vec::new(),
+            hint: SizeHint::with_exact(bytes.len() as u64),
+            excess: bytes,
+            truncated: false,
+            rest: None,
             last: None,
             idle: None,
             drained: None,

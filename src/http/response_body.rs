@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
-use http::Response;
+use http::{Response, StatusCode};
 use http_body::{Body, Frame, SizeHint};
 use pin_project_lite::pin_project;
 
@@ -77,6 +77,18 @@ impl<B: Body<Data = Bytes>> ResponseBody<B> {
             untouched: None,
             state: State::Resuming(Box::new(Mutex::new(body))),
         }
+    }
+
+    /// A server's answer when it has no response. A fault in its own setup is explained in the body.
+    pub(crate) fn in_place_of(error: Error) -> Response<Self> {
+        let reason = error.report().stop_reason();
+        let mut response: Response<Self> = error.into_response();
+        if reason == StopReason::EndpointsUnusable && response.status() != StatusCode::OK {
+            let (body, origin) = (Prefixed::of_bytes(reason.to_string().into()), None);
+            *response.status_mut() = StatusCode::INTERNAL_SERVER_ERROR;
+            response.body_mut().state = State::Opened(Box::new(Opened { body, origin }));
+        }
+        response
     }
 
     /// The body in a form that the layer can read from, or `None` if it is empty.

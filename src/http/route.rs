@@ -3,8 +3,9 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use http::{Extensions, HeaderMap, Method};
+use http::{Extensions, HeaderMap, Method, Uri};
 
+use super::address::Address;
 use super::libraries::{Inner, Libraries};
 use super::memory::{Charge, Memory};
 use super::safety;
@@ -31,6 +32,8 @@ pub(crate) struct HttpSettings {
 pub(crate) struct HttpRoute {
     pub core: Arc<Route>,
     pub layer: HttpSettings,
+    /// Those of its endpoints, if it has any. `None` among them is the request's own host.
+    pub addresses: Option<Arc<[Option<Address>]>>,
 }
 
 impl HttpRoute {
@@ -49,14 +52,36 @@ impl HttpRoute {
         own_key: bool,
     ) -> bool {
         let settings = self.settings();
-        let listed_codes = (grpc && settings.grpc_codes != 0).then_some(true);
         let trusts_key = || own_key || settings.trust_keys.unwrap_or(self.layer.trust_keys);
         safety::is_repeatable(
             method,
             headers,
-            settings.idempotent.or(listed_codes),
+            self.is_idempotent(method, grpc),
             trusts_key,
         )
+    }
+
+    /// Whether a repeat is harmless even without a key, by the policy or else by the method.
+    #[inline]
+    pub(super) fn is_idempotent(&self, method: &Method, grpc: bool) -> bool {
+        let settings = self.settings();
+        (settings.idempotent)
+            .unwrap_or_else(|| (grpc && settings.grpc_codes != 0) || method.is_idempotent())
+    }
+
+    /// Rewrites a request's `uri` and `headers` for the endpoint with this index.
+    pub(super) fn address(
+        &self,
+        index: usize,
+        inner: Inner,
+        uri: &mut Uri,
+        headers: &mut HeaderMap,
+    ) -> Option<()> {
+        let adds_defaults = matches!(inner, Inner::Reqwest | Inner::ReqwestStack);
+        let address = self.addresses.as_ref()?.get(index)?.as_ref();
+        address.map_or(Some(()), |address| {
+            address.apply(uri, headers, adds_defaults)
+        })
     }
 
     /// Whether a call of the inner service is known to be one send.

@@ -5,15 +5,14 @@ use http::{HeaderMap, HeaderName, HeaderValue, Method};
 
 const IDEMPOTENCY_KEY: HeaderName = HeaderName::from_static("idempotency-key");
 
-/// `idempotent` is what its policy says, and `trusts_key` whether its `Idempotency-Key` would count.
+/// `idempotent` is what its policy or its method says, and `trusts_key` whether its `Idempotency-Key` would count.
 #[inline]
 pub(crate) fn is_repeatable(
     method: &Method,
     headers: &HeaderMap,
-    idempotent: Option<bool>,
+    idempotent: bool,
     trusts_key: impl FnOnce() -> bool,
 ) -> bool {
-    let idempotent = idempotent.unwrap_or_else(|| method.is_idempotent());
     (idempotent || (trusts_key() && has_key(headers)))
         && (method.is_safe() || !is_conditional(headers))
 }

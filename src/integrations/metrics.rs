@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use metrics::{Key, Label, Level, Metadata, SharedString, counter, gauge, histogram};
 
-use crate::report::{Event, EventKind, Interest, Observer, Report, Role, Scoped, StopReason};
+use crate::report::{
+    Event, EventKind, Interest, Observer, Report, Role, Scoped, StopReason, Verdict,
+};
 
 const ATTEMPTS: &str = "tower_reprise.attempts";
 const RETRIES: &str = "tower_reprise.retries";
@@ -13,6 +15,8 @@ const WAIT: &str = "tower_reprise.wait_seconds";
 const WAITERS: &str = "tower_reprise.waiters";
 const RESUMES: &str = "tower_reprise.resumes";
 const BODY_FAILURES: &str = "tower_reprise.body_failures";
+const ENDPOINT_ATTEMPTS: &str = "tower_reprise.endpoint_attempts";
+const ENDPOINT_CHANGES: &str = "tower_reprise.endpoint_changes";
 const HEDGES_STARTED: &str = "tower_reprise.hedges_started";
 const HEDGES_WON: &str = "tower_reprise.hedges_won";
 
@@ -33,6 +37,20 @@ impl Metrics {
             attempts: Key::from_parts(ATTEMPTS, vec![by_route.clone()]),
             successes: Key::from_parts(STOPS, vec![by_route, succeeded]),
             route,
+        }
+    }
+
+    /// Counts `event` by its endpoint and one more label, if it has an endpoint.
+    fn count_at(
+        &self,
+        event: &Event<'_>,
+        name: &'static str,
+        label: &'static str,
+        value: &'static str,
+    ) {
+        if let Some(endpoint) = event.endpoint().map(str::to_owned) {
+            counter!(name, "route" => self.route.clone(), "endpoint" => endpoint, label => value)
+                .increment(1);
         }
     }
 
@@ -61,7 +79,15 @@ impl Observer for Metrics {
     fn observe(&self, event: &Event<'_>) -> Option<Scoped> {
         let route = || self.route.clone();
         match event.kind {
-            EventKind::AttemptEnded(_) => increment(&self.attempts),
+            EventKind::AttemptEnded(attempt) => {
+                increment(&self.attempts);
+                let verdict = attempt.verdict.map_or("dropped", Verdict::as_str);
+                self.count_at(event, ENDPOINT_ATTEMPTS, "verdict", verdict);
+            }
+            EventKind::EndpointAvoided(_) => {
+                self.count_at(event, ENDPOINT_CHANGES, "state", "avoided")
+            }
+            EventKind::EndpointBack(_) => self.count_at(event, ENDPOINT_CHANGES, "state", "back"),
             EventKind::Finished(report) => self.finished(report),
             EventKind::Resent { attempt, .. } if attempt.role == Role::Hedge => {
                 counter!(HEDGES_STARTED, "route" => route()).increment(1);

@@ -151,12 +151,13 @@ impl<S, P> Retry<S, P> {
             Inner::Reqwest => Inner::Reqwest,
             _ => Inner::ReqwestStack,
         };
-        let begun = self.begin(&mut lent, inner);
+        let mut begun = self.begin(&mut lent, inner);
         let (headers, body) = (take(lent.headers_mut()), take(lent.body_mut()));
-        if !lent.extensions().is_empty()
-            && let Ok(extended) = lent.try_into()
-        {
-            *request = extended;
+        if !lent.extensions().is_empty() || begun.0.has_endpoints() {
+            match lent.try_into() {
+                Ok(changed) => *request = changed,
+                Err(_) => begun.0.refuse("reqwest cannot use the request's URL"),
+            }
         }
         // A missing body has become an empty stream if that is needed to stop reqwest's resends.
         let has_body = has_body || body.as_bytes().is_none();

@@ -22,6 +22,7 @@ macro_rules! log {
             route = $event.route,
             http.request.method = $event.method(),
             server.address = $event.host(),
+            endpoint = $event.endpoint(),
             http.request.resend_count = $attempt.and_then(resend_count),
             http.response.status_code = $attempt.and_then(http_status),
             rpc.response.status_code = $attempt.and_then(grpc_status),
@@ -61,6 +62,8 @@ impl Observer for Tracing {
                     "the body failed: {report}"
                 );
             }
+            EventKind::EndpointAvoided(_) => log!(WARN, event, none, "avoiding an endpoint"),
+            EventKind::EndpointBack(_) => log!(INFO, event, none, "an endpoint is back"),
             EventKind::AttemptEnded(_) | EventKind::Dequeued => {}
         }
         None
@@ -80,6 +83,7 @@ fn span(resent: &Event<'_>, attempt: &Attempt) -> Option<Scoped> {
         role = attempt.role.as_str(),
         http.request.method = resent.method(),
         server.address = resent.host(),
+        endpoint = resent.endpoint(),
         http.request.resend_count = resend_count(attempt),
         http.response.status_code = Empty,
         rpc.response.status_code = Empty,

@@ -99,23 +99,22 @@ impl<S, P> Retry<S, P> {
         (HttpExchange::new(request, route, options, inner), to)
     }
 
-    /// Sends the first attempt, unless its destination is cooling down.
+    /// Sends the first attempt, unless it must wait or cannot be sent.
     #[inline(always)]
     pub(crate) fn start<Req, X>(
         &mut self,
-        (exchange, destination): (X, Destination),
+        (mut exchange, mut destination): (X, Destination),
         request: Req,
     ) -> ResponseFuture<S, S::Future, X, X::Held>
     where
         S: Service<Req, Error: Into<BoxError>> + Clone,
         X: Exchange<S::Response, S::Error, Request = Req>,
     {
-        let route = exchange.route();
-        let first = match route.admits_first(destination) {
+        let first = match exchange.admit_first(&mut destination) {
             true => Some(self.inner.call(request)),
             false => None,
         };
-        let mut kept = route.resends.then(|| self.inner.clone());
+        let mut kept = (exchange.route().resends || first.is_none()).then(|| self.inner.clone());
         if first.is_none() {
             reset(&mut self.inner);
         } else if let (Inner::Stack, Some(kept)) = (self.kind, &mut kept) {
@@ -197,7 +196,7 @@ where
 impl_future! {
     impl[S, F, B, R] for <S, F, HttpExchange<B, Server>, Response<ResponseBody<R>>>
         -> Result<Response<ResponseBody<R>>, Infallible>,
-    reset: reset, on_error: |error| Ok(error.into_response()),
+    reset: reset, on_error: |error| Ok(ResponseBody::in_place_of(error)),
     where
         S: Service<Request<B>, Future = F, Error = Infallible> + Clone,
         F: Future<Output = Result<Response<R>, Infallible>>,

@@ -1,11 +1,11 @@
 use std::sync::Arc;
 
 use super::overrides::Override;
-use crate::destination::Destination;
-use crate::driver::{Route, Shared};
-use crate::http::{HttpRoute, HttpSettings, Options};
+use crate::destination::{Destination, Pool};
+use crate::driver::{Endpoints, Route, Shared};
+use crate::http::{Address, HttpRoute, HttpSettings, Options};
 use crate::report::Observer;
-use crate::routes::{Entry, Routes};
+use crate::routes::{Checked, Entry, Routes};
 
 /// A layer's own settings and state, which outlive any one set of routes.
 #[derive(Clone)]
@@ -22,13 +22,29 @@ impl LayerSettings {
         let mut observers = (self.telemetry)(&entry.name);
         observers.extend_from_slice(&self.observers);
         let (name, policy) = (entry.name.clone(), entry.policy.clone());
-        let route = Route::new(name, policy, self.shared.clone(), observers.into());
-        self.share(route)
+        let mut route = Route::new(name, policy, self.shared.clone(), observers.into());
+        let endpoints = entry.endpoints.as_deref();
+        route.endpoints = endpoints.map(|endpoints| self.pool(endpoints));
+        self.share(
+            route,
+            endpoints.map(|endpoints| endpoints.addresses.clone()),
+        )
     }
 
-    fn share(&self, route: Route) -> Arc<HttpRoute> {
+    fn pool(&self, endpoints: &Checked) -> Arc<Endpoints> {
+        let keys = endpoints.destinations.iter().copied();
+        let pool = Pool::new(keys, endpoints.replicas, &self.shared.standings);
+        let names = endpoints.names.clone();
+        Arc::new(Endpoints { pool, names })
+    }
+
+    fn share(&self, route: Route, addresses: Option<Arc<[Option<Address>]>>) -> Arc<HttpRoute> {
         let (core, layer) = (Arc::new(route), self.http.clone());
-        Arc::new(HttpRoute { core, layer })
+        Arc::new(HttpRoute {
+            core,
+            layer,
+            addresses,
+        })
     }
 }
 
@@ -89,7 +105,9 @@ impl Table {
     ) -> (Arc<HttpRoute>, Option<Options>) {
         let own = extensions.get::<Override>();
         let route = match own.and_then(|own| own.policy.clone()) {
-            Some(policy) => self.settings.share(route.core.overridden(policy)),
+            Some(policy) => self
+                .settings
+                .share(route.core.overridden(policy), route.addresses.clone()),
             None => route.clone(),
         };
         (route, own.map(|own| own.options.clone()))

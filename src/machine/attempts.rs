@@ -97,8 +97,8 @@ impl Attempts {
         Attempt::begun(self.count().saturating_add(1), role)
     }
 
-    pub(super) fn begin(&mut self, to: Destination, now: Instant) {
-        let attempt = self.next();
+    pub(super) fn begin(&mut self, to: Destination, endpoint: Option<usize>, now: Instant) {
+        let attempt = self.next().at(endpoint);
         if self.running.is_empty() {
             (self.best, self.rank) = (0, None);
         }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::destination::Ask;
+use crate::destination::{Ask, Destination};
 use crate::report::{Answer, Attempt, ErrorKind, Role, StopReason, Verdict};
 
 /// What the driver must do now. Each names the method that tells the machine how it went.
@@ -40,6 +40,15 @@ pub(crate) struct Facts {
     pub hedgeable: bool,
     /// Why it cannot be sent again, such as a body that is lost.
     pub cannot_resend: Option<StopReason>,
+    /// The index of the endpoint that its latest attempt is for, if its route has endpoints.
+    pub endpoint: Option<usize>,
+}
+
+/// One of a route's endpoints.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Place {
+    pub destination: Destination,
+    pub endpoint: usize,
 }
 
 /// What the user's hook can do to the request.
@@ -66,6 +75,8 @@ pub(crate) struct Classified {
     pub hint: Duration,
     /// Whether the server asked for no retry.
     pub refused: bool,
+    /// The verdict at another endpoint, if the failure is permanent only at this one.
+    pub elsewhere: Option<Verdict>,
     /// Whether a retry layer inside the attempt has given up.
     pub inner_decided: bool,
     /// Whether one is still retrying.
@@ -85,6 +96,7 @@ impl Classified {
             is_response: false,
             hint: Duration::ZERO,
             refused: false,
+            elsewhere: None,
             inner_decided: false,
             inner_is_retrying: false,
             cut_off: false,

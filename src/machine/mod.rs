@@ -4,10 +4,11 @@
 //! driver asks it for the next [`Step`], carries that out, and tells it what came of it.
 
 mod attempts;
+mod hosts;
 mod message;
 mod states;
 
-pub(crate) use message::{Classified, Facts, Hook, Sending, Shortfall, Step};
+pub(crate) use message::{Classified, Facts, Hook, Place, Sending, Shortfall, Step};
 pub(crate) use states::Machine;
 
 #[cfg(test)]

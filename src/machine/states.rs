@@ -3,7 +3,8 @@
 use std::time::{Duration, Instant};
 
 use super::attempts::Attempts;
-use super::message::{Classified, Facts, Hook, Sending, Shortfall, Step};
+use super::hosts::{Hint, Host, Hosts};
+use super::message::{Classified, Facts, Hook, Place, Sending, Shortfall, Step};
 use crate::destination::{Admission, Ask, Destination, Ending, Retry, Waits};
 use crate::policy::{Limit, Policy, Progress};
 use crate::report::{Answer, Attempt, ErrorKind, Report, Role, StopReason, Sums, Verdict};
@@ -12,6 +13,8 @@ use crate::time::{Random, SleepKind, after, earlier};
 /// If an attempt waits longer than this after the hook has run, the hook runs once more, so that a
 /// signature or a token from it is still fresh.
 const EDIT_LASTS: Duration = Duration::from_secs(5);
+
+const SHORTEST_HEDGE_PAUSE: Duration = Duration::from_millis(100);
 
 pub(crate) struct Machine {
     policy: Policy,
@@ -53,22 +56,18 @@ enum Next {
     Stop(StopReason),
 }
 
-/// What a destination has said of the next retry. The greater is the stricter.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Hint {
-    NotBefore(Instant),
-    Never,
-}
-
 #[derive(Default)]
 struct Notes {
     /// The request's deadline, if that is not its policy's.
     deadline: Option<Duration>,
     hook: Hook,
-    hints: Vec<(Destination, Hint)>,
+    hosts: Hosts,
     last_hint: Option<Duration>,
-    /// Why a destination's hint is `Never`, if the server itself did not ask for that.
-    unusable: Option<StopReason>,
+    /// If the route has endpoints: the next attempt's, and whether that may do without a backoff.
+    endpoint: Option<usize>,
+    is_promising: bool,
+    /// If the route has endpoints, a hedge that is refused asks again after this long.
+    hedge_after: Option<Duration>,
     /// How many attempts no longer count against the policy, because the body has made progress.
     forgiven: u32,
     sums: Sums,
@@ -84,13 +83,15 @@ struct Notes {
 impl Machine {
     /// A request that `began` then, and has made no attempt.
     pub(crate) fn new(policy: Policy, to: Destination, facts: &Facts, began: Instant) -> Self {
-        let (deadline, hook) = (facts.deadline, facts.hook);
-        let is_unusual = deadline != policy.settings().deadline || hook != Hook::None;
+        let (deadline, hook, endpoint) = (facts.deadline, facts.hook, facts.endpoint);
+        let is_unusual =
+            deadline != policy.settings().deadline || hook != Hook::None || endpoint.is_some();
         Self {
             notes: is_unusual.then(|| {
                 Box::new(Notes {
                     deadline,
                     hook,
+                    endpoint,
                     ..Notes::default()
                 })
             }),
@@ -120,21 +121,21 @@ impl Machine {
         self.began = after(self.began, held).min(now);
         if progress {
             (self.began, self.notes().forgiven) = (now, self.attempts.count().saturating_sub(1));
-            self.notes().hints.retain(|(_, hint)| *hint != Hint::Never);
+            self.notes().hosts.renew();
         }
         (self.attempts.veto, self.next) = (None, Next::Yield);
         let result = match shortfall {
             Shortfall::Part => return None,
-            Shortfall::Broke(result) => result,
+            Shortfall::Broke(result) => {
+                self.notes().hosts.home = Some(self.destination);
+                result
+            }
             Shortfall::Unusable(reason) => {
-                self.notes().unusable = Some(reason);
-                let answer = self.attempts.best()?.answer;
-                Classified {
-                    refused: true,
-                    ..Classified::answered(Verdict::Transient, answer)
-                }
+                self.bar(self.destination, reason);
+                Classified::answered(Verdict::Transient, self.attempts.best()?.answer)
             }
         };
+        self.note_at(self.destination, |host| host.tries = host.tries.max(1));
         Some((self.attempts.reopen(self.destination, now), result))
     }
 
@@ -165,7 +166,7 @@ impl Machine {
             (Next::CallOff, ..) => {
                 self.notes.iter_mut().for_each(|notes| notes.edited = None);
                 self.next = match role {
-                    Role::Hedge => Next::None,
+                    Role::Hedge => self.next_hedge(now),
                     _ => Next::Decide,
                 };
                 return Step::CallOff;
@@ -217,15 +218,18 @@ impl Machine {
         mut result: Classified,
         facts: &Facts,
     ) -> (bool, Ending) {
+        let (from, _) = self.origin_of(number);
+        if let (Some(verdict), Some(_)) = (result.elsewhere, self.endpoint()) {
+            result.verdict = verdict;
+            self.bar(from, StopReason::Permanent);
+        }
         let settings = self.policy.settings();
         let out_of_time = (settings.total_timeout).is_some_and(|total| self.elapsed(now) >= total);
         let veto = match result.cut_off {
             _ if result.verdict == Verdict::Success => None,
             _ if result.inner_decided => Some(StopReason::InnerLayer),
             _ if facts.cannot_resend == Some(StopReason::BodyFailed) => facts.cannot_resend,
-            true if out_of_time && self.hint() != Some(Hint::Never) => {
-                Some(StopReason::TotalTimeout)
-            }
+            true if out_of_time && !self.is_barred() => Some(StopReason::TotalTimeout),
             // Another attempt would make the inner layer start its retries over.
             true => result.inner_is_retrying.then_some(StopReason::InnerLayer),
             false => None,
@@ -239,33 +243,41 @@ impl Machine {
         // No request could sit out a hint beyond the policy's deadline, and it would hide shorter ones.
         let fits = (settings.limit(settings.deadline)).is_none_or(|limit| result.hint < limit.at);
         let hint = (!result.hint.is_zero()).then(|| after(now, result.hint));
+        let counted = match self.endpoint() {
+            Some(_) => self.host(from).tries,
+            None => number.saturating_sub(self.forgiven()),
+        };
         let ending = Ending {
             healthy: result.healthy,
-            failed: (result.verdict.is_transient())
-                .then_some(number.saturating_sub(self.forgiven()).max(1)),
+            failed: (result.verdict.is_transient()).then_some(counted.max(1)),
             saw_restart: settings.saw_restart(result.answer),
             began: self.attempts.began(number),
             hint: result.hint,
             cools: hint.is_some() && settings.cooldown && fits,
         };
-        let (from, _) = self.origin_of(number);
-        if result.refused || hint.is_some() {
-            let notes = self.notes();
-            let until = hint.filter(|_| !result.refused);
-            notes
-                .hints
-                .push((from, until.map_or(Hint::Never, Hint::NotBefore)));
-            notes.last_hint = hint.map(|_| result.hint).or(notes.last_hint);
+        if let Some(until) = hint {
+            (self.notes().hosts).change(from, |host| host.add_hint(Hint::NotBefore(until)));
+            self.notes().last_hint = Some(result.hint);
         }
+        if result.refused {
+            self.bar(from, StopReason::ServerRefused);
+        }
+        self.note_at(from, |host| {
+            host.failing_since = host.failing_since.or(Some(now))
+        });
         self.attempts.end(number, Some(&result), now);
         self.attempts.veto = self.attempts.veto.or(veto);
         let keep = self.attempts.offer(number, &result);
         let verdict = self.attempts.best().and_then(|best| best.verdict);
         let is_worth_hedging = verdict.is_some_and(Verdict::is_transient)
             && self.attempts.veto.is_none()
-            && self.hint().is_none();
+            && (self.hint().is_none() || self.endpoint().is_some());
         if verdict == Some(Verdict::Success) {
             self.destination = from;
+            let endpoint = self.attempts.get(number).and_then(Attempt::endpoint_index);
+            self.notes
+                .iter_mut()
+                .for_each(|notes| notes.endpoint = endpoint);
             self.next = Next::Stop(StopReason::Succeeded);
         } else if self.attempts.running.is_empty() || !is_worth_hedging {
             self.next = Next::CallOff;
@@ -290,11 +302,15 @@ impl Machine {
             .filter(|_| stays || count >= settings.max_attempts)
         {
             Some(Hint::NotBefore(until)) => (until.saturating_duration_since(now), None),
-            Some(Hint::Never) => (Duration::ZERO, Some(self.refusal())),
+            Some(Hint::Never(reason)) => (Duration::ZERO, Some(reason)),
             None => (Duration::ZERO, None),
         };
         let progress = Progress {
             attempts: count,
+            step: match (self.tries(), &self.notes) {
+                (0, Some(notes)) if notes.is_promising => 0,
+                (tries, _) => tries.max(1),
+            },
             verdict: self.attempts.best()?.verdict?,
             elapsed: self.elapsed(now),
             repeatable: facts.repeatable,
@@ -307,14 +323,18 @@ impl Machine {
         let delay = settings.delay(&progress, draw);
         if delay.is_ok_and(|delay| saving > delay) {
             self.notes().saved_until = Some(after(now, saving));
+        } else if let Some(notes) = &mut self.notes {
+            notes.saved_until = None;
         }
-        let obstacle = || {
-            facts
-                .cannot_resend
-                .or_else(|| refusal(stays.then(|| self.retry())?))
-        };
-        let delay = delay.and_then(|delay| obstacle().map_or(Ok(delay), Err));
-        self.wait(now, delay)
+        let delay = delay.and_then(|delay| facts.cannot_resend.map_or(Ok(delay), Err));
+        match (delay.is_ok() && stays)
+            .then(|| refusal(self.retry()))
+            .flatten()
+        {
+            Some(reason) => self.on_refused(now, reason),
+            None => return self.wait(now, delay),
+        }
+        None
     }
 
     /// Notes that the hook has run, and may have sent the request `to` another destination. Returns
@@ -330,11 +350,31 @@ impl Machine {
         self.notes().edited = Some((now, self.hook_has_yet_to_run()));
         match (self.hint(), self.attempts.next_role()) {
             _ if self.next == Next::Edit && !moved => self.next = Next::Claim,
-            (Some(Hint::Never), _) | (Some(_), Role::Hedge) => self.on_abort(now, self.refusal()),
+            (Some(Hint::Never(reason)), _) => self.on_abort(now, reason),
+            (Some(_), Role::Hedge) => self.on_abort(now, StopReason::ServerRefused),
             (Some(Hint::NotBefore(until)), _) if until > now => return self.obey(now, until, draw),
             _ => self.next = Next::Admit,
         }
         None
+    }
+
+    /// How much the request holds against an endpoint, where one try of it counts 2.
+    pub(crate) fn objection(&self, to: Destination, now: Instant) -> u64 {
+        let latest = self.limit().map(|limit| after(self.began, limit.at));
+        (self.notes.as_ref()).map_or(0, |notes| notes.hosts.objection(to, now, latest))
+    }
+
+    /// Whether no hint keeps the request from going `to` an endpoint now.
+    pub(crate) fn is_open(&self, to: Destination, now: Instant) -> bool {
+        (self.host(to).hint)
+            .is_none_or(|hint| matches!(hint, Hint::NotBefore(until) if until <= now))
+    }
+
+    /// Notes the endpoint of the next attempt. One that `is_promising` and untried needs no backoff.
+    pub(crate) fn on_located(&mut self, place: Place, is_promising: bool) {
+        self.destination = place.destination;
+        let notes = self.notes();
+        (notes.endpoint, notes.is_promising) = (Some(place.endpoint), is_promising);
     }
 
     pub(crate) fn on_admission(&mut self, now: Instant, admission: Admission, draw: &Random) {
@@ -350,7 +390,7 @@ impl Machine {
                 self.notes().queued_until = Some(after(now, most));
                 self.next = Next::Queued(reason);
             }
-            (Admission::Refused(reason), _) => self.on_abort(now, reason),
+            (Admission::Refused(reason), _) => self.on_refused(now, reason),
             (_, Role::Hedge) => self.on_abort(now, StopReason::ServerRefused),
             (Admission::Cooling(until), role) => {
                 self.leave_queue(now);
@@ -366,7 +406,7 @@ impl Machine {
 
     /// The attempt to send now that the inner service is ready, unless it is too late for that.
     pub(crate) fn sending(&self, now: Instant) -> Result<Sending, StopReason> {
-        let attempt = self.attempts.next();
+        let attempt = self.attempts.next().at(self.endpoint());
         if attempt.role != Role::First {
             self.allows(now)?;
         }
@@ -384,9 +424,15 @@ impl Machine {
         if self.attempts.is_full() {
             (self.attempts).shorten(&mut self.notes.get_or_insert_default().sums);
         }
-        self.attempts.begin(self.destination, now);
+        self.attempts.begin(self.destination, self.endpoint(), now);
+        self.note_at(self.destination, |host| {
+            host.tries = host.tries.saturating_add(1)
+        });
         if let Some(notes) = &mut self.notes {
-            notes.hints.retain(|(from, _)| *from != self.destination);
+            notes
+                .hosts
+                .change(self.destination, |host| host.hint = None);
+            notes.hedge_after = hedge_after.filter(|_| notes.endpoint.is_some());
             (notes.edited, notes.saved_until) = (None, None);
         }
         let due = hedge_after.map(|delay| after(now, delay));
@@ -458,7 +504,26 @@ impl Machine {
         report
     }
 
-    fn ask(&self) -> Ask {
+    /// A hedge to another endpoint may be the only way out of a hang, so it does not give up at the
+    /// first refusal.
+    fn next_hedge(&self, now: Instant) -> Next {
+        let delay = self.notes.as_ref().and_then(|notes| notes.hedge_after);
+        let due = delay.map(|delay| after(now, delay.max(SHORTEST_HEDGE_PAUSE)));
+        let is_open = self.attempts.veto.is_none() && !self.has_final_answer();
+        (due.filter(|due| is_open && self.allows(*due).is_ok())).map_or(Next::None, Next::Wait)
+    }
+
+    /// The destination's budget has refused the next attempt. A retry may still go to another endpoint.
+    fn on_refused(&mut self, now: Instant, reason: StopReason) {
+        self.on_abort(now, reason);
+        if self.endpoint().is_some() && self.attempts.next_role() == Role::Retry {
+            self.bar(self.destination, reason);
+            self.next = Next::CallOff;
+        }
+    }
+
+    /// The next attempt, as its destination is asked about it.
+    pub(crate) fn ask(&self) -> Ask {
         match self.attempts.next_role() {
             Role::First => Ask::First,
             Role::Retry | Role::Resume => Ask::Retry(self.retry()),
@@ -482,8 +547,9 @@ impl Machine {
         // An invited retry may wait for as long as it takes, provided that the wait has an end.
         let ends = self.limit().is_some() || settings.budget.is_some_and(|b| b.per_second > 0.0);
         Retry {
-            attempts: self.counted(),
-            failing_since: after(self.began, first_took),
+            attempts: self.tries().max(1),
+            failing_since: (self.host(self.destination).failing_since)
+                .unwrap_or(after(self.began, first_took)),
             ride_out: settings.ride_out,
             saw_restart: settings.saw_restart(self.attempts.telling_answer()),
             saved_until: self.notes.as_ref().and_then(|notes| notes.saved_until),
@@ -506,17 +572,38 @@ impl Machine {
         edited.is_some_and(|(at, may_rerun)| may_rerun && now > after(at, EDIT_LASTS))
     }
 
-    /// The strictest hint of the next attempt's destination.
+    /// The hint of the next attempt's destination.
     fn hint(&self) -> Option<Hint> {
-        let hints = self.notes.as_ref()?.hints.iter();
-        let own = hints.filter_map(|(from, hint)| (*from == self.destination).then_some(*hint));
-        own.max()
+        self.host(self.destination).hint
     }
 
-    /// Why a destination whose hint is `Never` gets no further attempt.
-    fn refusal(&self) -> StopReason {
-        let unusable = self.notes.as_ref().and_then(|notes| notes.unusable);
-        unusable.unwrap_or(StopReason::ServerRefused)
+    fn is_barred(&self) -> bool {
+        matches!(self.hint(), Some(Hint::Never(_)))
+    }
+
+    /// Rules out further attempts at a destination.
+    fn bar(&mut self, at: Destination, reason: StopReason) {
+        (self.notes().hosts).change(at, |host| host.add_hint(Hint::Never(reason)));
+    }
+
+    fn host(&self, at: Destination) -> Host {
+        (self.notes.as_ref()).map_or(Host::new(at), |notes| notes.hosts.get(at))
+    }
+
+    /// Changes what is noted of a destination, if it is an endpoint.
+    fn note_at(&mut self, at: Destination, change: impl FnOnce(&mut Host)) {
+        if self.endpoint().is_some() {
+            self.notes().hosts.change(at, change);
+        }
+    }
+
+    fn endpoint(&self) -> Option<usize> {
+        self.notes.as_ref()?.endpoint
+    }
+
+    /// How many attempts count at the next one's destination.
+    fn tries(&self) -> u32 {
+        (self.endpoint()).map_or(self.counted(), |_| self.host(self.destination).tries)
     }
 
     /// Waits `until` then, as a server has asked, or gives up if that does not fit the deadline.

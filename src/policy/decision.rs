@@ -19,6 +19,8 @@ pub enum Decision {
 pub(crate) struct Progress {
     /// Attempts made so far.
     pub attempts: u32,
+    /// Which step of the backoff is next: as `attempts`, unless there are endpoints. Zero means none.
+    pub step: u32,
     pub verdict: Verdict,
     /// Time since the first attempt started.
     pub elapsed: Duration,
@@ -62,7 +64,8 @@ impl Settings {
         }
         self.allows(progress.attempts, progress.elapsed, progress.limit)?;
         let hinted = self.hinted(progress.hint, progress.elapsed, progress.limit, draw)?;
-        let delay = self.backoff.delay(progress.attempts, draw).max(hinted);
+        let backoff = (progress.step > 0).then(|| self.backoff.delay(progress.step, draw));
+        let delay = backoff.unwrap_or_default().max(hinted);
         let due = progress.elapsed.saturating_add(delay);
         self.allows(progress.attempts, due, progress.limit)?;
         Ok(delay)
@@ -81,7 +84,11 @@ impl Settings {
     pub(crate) fn saving(&self, progress: &Progress, answer: Answer, draw: f64) -> Duration {
         let left = self.max_attempts.saturating_sub(progress.attempts);
         let spreads = self.saw_restart(answer) && (self.ride_out_is_set || !self.schedule_is_set);
-        if !spreads || !(1..32).contains(&left) || (progress.attempts <= 2 && left > 2) {
+        if !spreads
+            || progress.step == 0
+            || !(1..32).contains(&left)
+            || (progress.attempts <= 2 && left > 2)
+        {
             return Duration::ZERO;
         }
         let latest = progress.limit.map_or(Duration::MAX, Limit::latest);
@@ -167,6 +174,7 @@ impl Settings {
     ) -> Progress {
         Progress {
             attempts,
+            step: attempts.max(1),
             verdict,
             elapsed,
             repeatable: true,

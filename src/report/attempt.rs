@@ -1,4 +1,6 @@
 use std::fmt;
+use std::num::NonZeroU16;
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::verdict::Verdict;
@@ -19,7 +21,12 @@ pub struct Attempt {
     pub duration: Option<Duration>,
     /// The wait that followed it: the backoff, and any time spent waiting for a token.
     pub wait: Option<Duration>,
+    /// Its endpoint's place in the route's list, from 1.
+    endpoint: Option<NonZeroU16>,
 }
+
+/// The names of a route's endpoints, in their order.
+pub(crate) type EndpointNames = Arc<[Box<str>]>;
 
 impl Attempt {
     pub(crate) fn begun(number: u32, role: Role) -> Self {
@@ -30,7 +37,37 @@ impl Attempt {
             verdict: None,
             duration: None,
             wait: None,
+            endpoint: None,
         }
+    }
+
+    /// This attempt with a result.
+    pub(crate) fn ended(
+        self,
+        answer: Answer,
+        verdict: Option<Verdict>,
+        duration: Option<Duration>,
+    ) -> Self {
+        Self {
+            answer,
+            verdict,
+            duration,
+            ..self
+        }
+    }
+
+    /// This attempt, at the endpoint with this index.
+    pub(crate) fn at(mut self, index: Option<usize>) -> Self {
+        self.endpoint = index.and_then(|index| NonZeroU16::new(u16::try_from(index + 1).ok()?));
+        self
+    }
+
+    pub(crate) fn endpoint_index(&self) -> Option<usize> {
+        Some(usize::from(self.endpoint?.get() - 1))
+    }
+
+    pub(super) fn endpoint_in<'a>(&self, names: Option<&'a EndpointNames>) -> Option<&'a str> {
+        Some(names?.get(self.endpoint_index()?)?)
     }
 }
 

@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use super::attempt::{Answer, Attempt};
+use super::attempt::{Answer, Attempt, EndpointNames};
 use super::request::Report;
 
 /// Something that happened to a request. It holds no path, query, header or body.
@@ -11,6 +11,7 @@ pub struct Event<'a> {
     /// What happened.
     pub kind: EventKind<'a>,
     pub(crate) target: Target<'a>,
+    pub(crate) endpoints: Option<&'a EndpointNames>,
 }
 
 impl<'a> Event<'a> {
@@ -24,6 +25,20 @@ impl<'a> Event<'a> {
     /// URI has none.
     pub fn host(&self) -> Option<&'a str> {
         self.target.1
+    }
+
+    /// The host and port of the endpoint that the event concerns, if the route has
+    /// [`Endpoints`](crate::Endpoints). For a report, that is its decisive attempt's.
+    pub fn endpoint(&self) -> Option<&'a str> {
+        use EventKind::*;
+        let attempt = match self.kind {
+            Resent { attempt, .. } | AttemptEnded(attempt) => attempt,
+            Retrying { attempt, .. } | Resumed { attempt, .. } => attempt,
+            Finished(report) | BodyFailed(report) => report.decisive()?,
+            EndpointAvoided(name) | EndpointBack(name) => return Some(name),
+            Queued | Dequeued | Cancelled => return None,
+        };
+        attempt.endpoint_in(self.endpoints)
     }
 }
 
@@ -64,6 +79,10 @@ pub enum EventKind<'a> {
     },
     /// A response's body has failed for good.
     BodyFailed(&'a Report),
+    /// First attempts now avoid this endpoint, because it fails or hangs.
+    EndpointAvoided(&'a str),
+    /// It has answered, and gets its share again.
+    EndpointBack(&'a str),
     /// The caller dropped the request after its first attempt had failed or been hedged.
     Cancelled,
 }

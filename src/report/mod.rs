@@ -9,8 +9,8 @@ mod serialize;
 mod stop;
 mod verdict;
 
-pub(crate) use attempt::GRPC_CODE_NAMES;
 pub use attempt::{Answer, Attempt, ErrorKind, Role};
+pub(crate) use attempt::{EndpointNames, GRPC_CODE_NAMES};
 pub(crate) use error::causes;
 pub use error::{BoxError, Error};
 pub use event::{Event, EventKind};

@@ -1,7 +1,7 @@
 use std::fmt;
 use std::time::Duration;
 
-use super::attempt::{Answer, Attempt, ErrorKind, Role};
+use super::attempt::{Answer, Attempt, EndpointNames, ErrorKind, Role};
 use super::stop::{Outcome, StopReason};
 use super::verdict::Verdict;
 
@@ -9,7 +9,7 @@ use super::verdict::Verdict;
 ///
 /// Get it from a response with [`Reported::report`](crate::Reported::report), from an error with
 /// [`Error::report`](crate::Error::report), or from any call with
-/// [`ResponseFuture::with_report`](crate::ResponseFuture::with_report). It holds no URL, header or
+/// [`ResponseFuture::with_report`](crate::ResponseFuture::with_report). It holds no path, query, header or
 /// body, so it is safe to log. With the `serde` feature it serializes.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Report {
@@ -19,6 +19,7 @@ pub struct Report {
     stop: StopReason,
     pub(crate) hint: Option<Duration>,
     pub(crate) sums: Sums,
+    pub(crate) endpoints: Option<EndpointNames>,
 }
 
 /// What a report knows beside its history.
@@ -47,28 +48,31 @@ impl Report {
             stop,
             hint: None,
             sums: Sums::default(),
+            endpoints: None,
         }
     }
 
     pub(crate) fn first_try(answer: Answer, duration: Option<Duration>) -> Self {
-        let attempt = Attempt {
-            answer,
-            verdict: Some(Verdict::Success),
-            duration,
-            ..Attempt::begun(1, Role::First)
-        };
+        let attempt =
+            Attempt::begun(1, Role::First).ended(answer, Some(Verdict::Success), duration);
         Self {
             history: History::Only([attempt]),
             ..Self::new(Vec::new(), 1, StopReason::Succeeded)
         }
     }
 
+    /// This report of a first-try success, at the endpoint with this index among these names.
+    pub(crate) fn at(mut self, index: usize, names: &EndpointNames) -> Self {
+        if let History::Only([only]) = &mut self.history {
+            *only = only.at(Some(index));
+        }
+        self.endpoints = Some(names.clone());
+        self
+    }
+
     /// For a failed response that carries no report.
     pub(crate) fn unreported(answer: Answer) -> Self {
-        let attempt = Attempt {
-            answer,
-            ..Attempt::begun(1, Role::First)
-        };
+        let attempt = Attempt::begun(1, Role::First).ended(answer, None, None);
         Self::new(vec![attempt], 1, StopReason::Unreported)
     }
 
@@ -105,6 +109,12 @@ impl Report {
     /// The attempt whose result the caller got: the last, unless a hedge was running beside it.
     pub fn decisive(&self) -> Option<&Attempt> {
         self.history().iter().rfind(|a| a.number == self.decisive)
+    }
+
+    /// The host and port of the endpoint that one of its attempts went to, if the route has
+    /// [`Endpoints`](crate::Endpoints).
+    pub fn endpoint(&self, attempt: &Attempt) -> Option<&str> {
+        attempt.endpoint_in(self.endpoints.as_ref())
     }
 
     /// The waits that followed the attempts in the [history](Self::history), in order.
@@ -157,9 +167,10 @@ impl Report {
         self.attempts() == 1 && matches!(self.stop, StopReason::InnerLayer | StopReason::Permanent)
     }
 
-    /// Whether the first attempt went out at once and succeeded.
+    /// Whether the first attempt went out at once and succeeded, and there is nothing more to say.
     pub(crate) fn is_first_try(&self) -> bool {
-        self.attempts() == 1 && self.stop == StopReason::Succeeded && self.sums.cooldown.is_zero()
+        let is_plain = self.sums.cooldown.is_zero() && self.endpoints.is_none();
+        self.attempts() == 1 && self.stop == StopReason::Succeeded && is_plain
     }
 
     fn waits(&self) -> impl Iterator<Item = Duration> {
@@ -198,7 +209,9 @@ impl fmt::Display for Report {
         }
         if f.alternate() {
             for attempt in self.history() {
-                write!(f, "\n  {attempt}")?;
+                f.write_str("\n  ")?;
+                (self.endpoint(attempt)).map_or(Ok(()), |endpoint| write!(f, "at {endpoint}, "))?;
+                attempt.fmt(f)?;
             }
         }
         Ok(())

@@ -26,25 +26,41 @@ impl Serialize for Report {
         out.serialize_field("message", &self.stop_reason().to_string())?;
         out.serialize_field("earlier_possibly_applied", &self.earlier_possibly_applied())?;
         out.serialize_field("hint", &self.hint().map(seconds))?;
-        out.serialize_field("history", self.history())?;
+        let history = self
+            .history()
+            .iter()
+            .map(|attempt| Line(attempt, self.endpoint(attempt)));
+        out.serialize_field("history", &history.collect::<Vec<_>>())?;
         out.end()
     }
 }
 
 impl Serialize for Attempt {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let mut out = serializer.serialize_struct("Attempt", 6)?;
-        out.serialize_field("number", &self.number)?;
-        out.serialize_field("role", self.role.as_str())?;
-        match self.answer {
+        Line(self, None).serialize(serializer)
+    }
+}
+
+/// An attempt, and the name of its endpoint.
+struct Line<'a>(&'a Attempt, Option<&'a str>);
+
+impl Serialize for Line<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let Self(attempt, endpoint) = self;
+        let mut out =
+            serializer.serialize_struct("Attempt", 6 + usize::from(endpoint.is_some()))?;
+        out.serialize_field("number", &attempt.number)?;
+        out.serialize_field("role", attempt.role.as_str())?;
+        endpoint.map_or(Ok(()), |endpoint| out.serialize_field("endpoint", endpoint))?;
+        match attempt.answer {
             Answer::Status(status) => out.serialize_field("status", &status)?,
             Answer::Grpc(code) => out.serialize_field("grpc_status", &code)?,
             Answer::Error(kind) => out.serialize_field("error", kind.as_str())?,
             Answer::Value | Answer::Unanswered => out.serialize_field("status", &None::<u16>)?,
         }
-        out.serialize_field("verdict", &self.verdict.map(Verdict::as_str))?;
-        out.serialize_field("duration", &self.duration.map(seconds))?;
-        out.serialize_field("wait", &self.wait.map(seconds))?;
+        out.serialize_field("verdict", &attempt.verdict.map(Verdict::as_str))?;
+        out.serialize_field("duration", &attempt.duration.map(seconds))?;
+        out.serialize_field("wait", &attempt.wait.map(seconds))?;
         out.end()
     }
 }

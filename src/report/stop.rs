@@ -35,6 +35,8 @@ named_enum! {
         NotReady = "not_ready",
         /// Another of these layers, further in, has given up or is still retrying.
         InnerLayer = "inner_layer",
+        /// The route has endpoints, and the layer is one that cannot choose a host.
+        EndpointsUnusable = "endpoints_unusable",
         /// The response's body broke off or stalled, and it is not one that can be resumed.
         NotResumable = "not_resumable",
         /// The answer to a resume was of another version of the resource.
@@ -52,7 +54,9 @@ impl StopReason {
         match self {
             Self::Succeeded => Outcome::Success,
             Self::Permanent | Self::Unsafe | Self::BodyFailed | Self::Unreported => Outcome::Failed,
-            Self::NotResumable | Self::Changed | Self::BadRange => Outcome::Failed,
+            Self::NotResumable | Self::Changed | Self::BadRange | Self::EndpointsUnusable => {
+                Outcome::Failed
+            }
             _ => Outcome::Exhausted,
         }
     }
@@ -92,6 +96,9 @@ impl fmt::Display for StopReason {
             Self::NotReady => "the inner service failed in `poll_ready` and cannot be used again; build a new one",
             Self::InnerLayer => "a retry layer further in has already retried or refused to; change that layer's \
                  policy",
+            Self::EndpointsUnusable => "this request's route has `replicas` or `fallbacks`, which a retry layer around \
+                 handlers or a tonic `Channel` cannot use; remove them, or put them on a layer around a hyper or \
+                 reqwest client",
             Self::NotResumable => "the response's body ended early and cannot be resumed; that needs a layer that is \
                  `resuming`, a GET, a `Content-Length` and a strong `ETag` or an old `Last-Modified`",
             Self::Changed => "the resource changed while it was being read; request it anew",

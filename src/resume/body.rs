@@ -162,7 +162,10 @@ where
         };
         let response = ready!(request.poll(cx))?;
         let head = (response.status(), response.headers());
-        let checked = match self.source.as_ref() == response.extensions().get() {
+        // Endpoints have paths of their own.
+        let is_same =
+            self.source.as_ref() == response.extensions().get() || request.exchange.has_endpoints();
+        let checked = match is_same {
             true => self.download.check(head, request.exchange.may_decode()),
             false => Err(StopReason::Changed),
         };

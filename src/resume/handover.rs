@@ -83,7 +83,7 @@ where
     if hint.lower() > len || hint.upper().is_some_and(|upper| upper < len) {
         return exchange.close::<Res>(response, &report);
     }
-    if let Some(began) = rest.began {
+    if let Some(began) = rest.began.filter(|_| report.is_first_try()) {
         let took = exchange.now().saturating_duration_since(began);
         report = Report::first_try(Answer::Status(response.status().as_u16()), Some(took));
     }

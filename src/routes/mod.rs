@@ -1,5 +1,6 @@
-//! Which policy a request gets.
+//! Which policy and which endpoints a request gets.
 
+mod endpoints;
 mod index;
 mod matcher;
 mod paths;
@@ -7,6 +8,8 @@ mod pattern;
 mod set;
 mod specificity;
 
+pub(crate) use endpoints::Checked;
+pub use endpoints::{Endpoint, Endpoints};
 pub use matcher::Match;
 pub(crate) use set::Entry;
 pub use set::{Routes, RoutesBuilder};

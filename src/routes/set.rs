@@ -1,6 +1,7 @@
 use std::fmt;
 use std::sync::Arc;
 
+use super::endpoints::{Checked, Endpoints};
 use super::index::Index;
 use super::matcher::Match;
 use crate::destination::Destination;
@@ -35,6 +36,7 @@ pub(crate) struct Entry {
     pub name: Arc<str>,
     pub destination: Destination,
     pub policy: Policy,
+    pub endpoints: Option<Arc<Checked>>,
 }
 
 impl Routes {
@@ -72,6 +74,7 @@ impl From<Policy> for Routes {
                 name: "default".into(),
                 destination: Destination::route(""),
                 policy,
+                endpoints: None,
             },
             entries: Arc::new([]),
             index: None,
@@ -93,22 +96,27 @@ impl fmt::Debug for Routes {
 #[must_use]
 pub struct RoutesBuilder {
     default: Policy,
-    routes: Vec<(Match, Policy)>,
+    routes: Vec<(Match, Policy, Endpoints)>,
 }
 
 impl RoutesBuilder {
     /// Adds a route.
-    pub fn route(mut self, requests: Match, policy: Policy) -> Self {
-        self.routes.push((requests, policy));
+    pub fn route(self, requests: Match, policy: Policy) -> Self {
+        self.route_to(requests, policy, Endpoints::NONE)
+    }
+
+    /// Adds a route that has replicas or fallbacks. It must match one exact host.
+    pub fn route_to(mut self, requests: Match, policy: Policy, endpoints: Endpoints) -> Self {
+        self.routes.push((requests, policy, endpoints));
         self
     }
 
-    /// The routes, or the first that has a bad pattern or ties with another.
+    /// The routes, or the first that has a bad pattern or endpoint, or ties with another.
     pub fn build(self) -> Result<Routes, BuildError> {
         let mut index = Index::default();
         let mut entries = Vec::with_capacity(self.routes.len());
         let place = |at: usize| self.routes[at].0.place(at + 1);
-        for (at, (requests, policy)) in self.routes.iter().enumerate() {
+        for (at, (requests, policy, endpoints)) in self.routes.iter().enumerate() {
             let name = requests.name.clone();
             let name = name.unwrap_or_else(|| format!("route_{}", at + 1));
             if name.is_empty() || name.contains(char::is_control) {
@@ -117,9 +125,14 @@ impl RoutesBuilder {
             }
             (index.insert(requests, at, &place)).map_err(|error| error.at(place(at)))?;
             let covered = (&requests.host, &requests.path, &requests.methods);
+            let destination = Destination::route(&format!("{covered:?}"));
+            let endpoints = endpoints.check(requests, destination);
             entries.push(Entry {
+                endpoints: endpoints
+                    .map_err(|error| error.at(place(at)))?
+                    .map(Arc::new),
                 name: name.into(),
-                destination: Destination::route(&format!("{covered:?}")),
+                destination,
                 policy: policy.clone(),
             });
         }

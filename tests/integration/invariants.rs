@@ -3,6 +3,7 @@
 //! Several requests share a layer on a `MockClock`. Each is polled only when it has been woken, in
 //! a generated order, so a lost wake-up shows as a request that never ends.
 
+use std::collections::{HashMap, HashSet};
 use std::io;
 use std::pin::Pin;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -22,7 +23,9 @@ use proptest::sample::select;
 use tower::{Layer, Service};
 use tower_reprise::testing::Script;
 use tower_reprise::{Body, BoxError, Budget, Hedge, Jitter, MockClock, Override, Policy};
-use tower_reprise::{PolicyBuilder, ResponseBody, RetryLayer, Verdict};
+use tower_reprise::{
+    Endpoint, Endpoints, Match, PolicyBuilder, ResponseBody, RetryLayer, Routes, Verdict,
+};
 
 use crate::rig::*;
 
@@ -36,6 +39,8 @@ struct Settings {
     budget: Budget,
     /// Whether only retries move tokens, so that they can be counted.
     countable: bool,
+    /// How many replicas and fallbacks the route has.
+    endpoints: (usize, usize),
     builder: PolicyBuilder,
 }
 
@@ -61,39 +66,63 @@ fn settings() -> impl Strategy<Value = Settings> {
         weighted(0.3, 0..20_usize),
         0..90_000_usize,
     );
-    (schedule, limits, budget, rest).prop_map(|(schedule, limits, budget, rest)| {
-        let ((attempts, base, jitter), (deadline, attempt_timeout, total_timeout)) =
-            (schedule, limits);
-        let ((tokens, per_second, patience, waiters), (hedge, cooldown, buffer, limit)) =
-            (budget, rest);
-        let budget = Budget::default()
-            .tokens(tokens)
-            .per_answer(0.0)
-            .per_second(per_second)
-            .patience(patience)
-            .max_waiters(waiters);
-        let builder = (Policy::builder()
-            .max_attempts(attempts)
-            .base(ms(base * 10))
-            .jitter(jitter))
-        .deadline(deadline)
-        .attempt_timeout(attempt_timeout)
-        .total_timeout(total_timeout)
-        .budget(budget)
-        .hedge(hedge.map(Hedge::After))
-        .cooldown(cooldown)
-        .buffer_responses(buffer)
-        .replay_limit(limit);
-        let countable = hedge.is_none() && per_second == 0.0;
-        Settings {
-            attempts,
-            deadline,
-            tokens,
-            budget,
-            countable,
-            builder,
-        }
-    })
+    let endpoints = prop_oneof![Just((0, 0)), (0..4_usize, 0..3_usize)];
+    (schedule, limits, budget, rest, endpoints).prop_map(
+        |(schedule, limits, budget, rest, endpoints)| {
+            let ((attempts, base, jitter), (deadline, attempt_timeout, total_timeout)) =
+                (schedule, limits);
+            let ((tokens, per_second, patience, waiters), (hedge, cooldown, buffer, limit)) =
+                (budget, rest);
+            let budget = Budget::default()
+                .tokens(tokens)
+                .per_answer(0.0)
+                .per_second(per_second)
+                .patience(patience)
+                .max_waiters(waiters);
+            let builder = (Policy::builder()
+                .max_attempts(attempts)
+                .base(ms(base * 10))
+                .jitter(jitter))
+            .deadline(deadline)
+            .attempt_timeout(attempt_timeout)
+            .total_timeout(total_timeout)
+            .budget(budget)
+            .hedge(hedge.map(Hedge::After))
+            .cooldown(cooldown)
+            .buffer_responses(buffer)
+            .replay_limit(limit);
+            let countable = hedge.is_none() && per_second == 0.0 && endpoints == (0, 0);
+            Settings {
+                attempts,
+                deadline,
+                tokens,
+                budget,
+                countable,
+                endpoints,
+                builder,
+            }
+        },
+    )
+}
+
+impl Settings {
+    fn layer(&self) -> RetryLayer {
+        let policy = self.builder.clone().build().unwrap();
+        let replicas = (0..self.endpoints.0).map(|n| format!("http://replica{n}"));
+        let fallback = |n| {
+            Endpoint::new(format!("http://fallback{n}")).header("x-own", format!("fallback{n}"))
+        };
+        let fallbacks = (0..self.endpoints.1).map(fallback);
+        let endpoints = match self.endpoints {
+            (0, 0) => return RetryLayer::new(policy),
+            (0, _) => Endpoints::fallbacks(fallbacks),
+            (_, 0) => Endpoints::replicas(replicas),
+            _ => Endpoints::replicas(replicas).and_fallbacks(fallbacks),
+        };
+        let routes =
+            Routes::builder(policy.clone()).route_to(Match::host("host.test"), policy, endpoints);
+        RetryLayer::new(routes.build().unwrap())
+    }
 }
 
 /// What the server does with one attempt: after reading this many frames, or all, and this long.
@@ -109,6 +138,8 @@ struct Fault {
 #[derive(Clone, Debug)]
 struct Plan {
     safe: bool,
+    /// Whether it has an `Idempotency-Key`.
+    keyed: bool,
     /// Each chunk's length, and the time that it takes to arrive.
     chunks: Vec<(usize, u64)>,
     trailers: bool,
@@ -136,19 +167,22 @@ fn plan() -> impl Strategy<Value = Plan> {
         0..5,
     );
     (
-        prop::bool::weighted(0.7),
+        (prop::bool::weighted(0.6), prop::bool::weighted(0.4)),
         chunks,
         any::<bool>(),
         vec(fault, 1..7),
         weighted(0.25, 0..8_u32),
     )
-        .prop_map(|(safe, chunks, trailers, faults, cancel_after)| Plan {
-            safe,
-            chunks,
-            trailers,
-            faults,
-            cancel_after,
-        })
+        .prop_map(
+            |((safe, keyed), chunks, trailers, faults, cancel_after)| Plan {
+                safe,
+                keyed,
+                chunks,
+                trailers,
+                faults,
+                cancel_after,
+            },
+        )
 }
 
 /// What the server saw of one request.
@@ -156,7 +190,9 @@ fn plan() -> impl Strategy<Value = Plan> {
 struct Ledger {
     starts: Vec<Duration>,
     applied: u32,
-    not_before: Duration,
+    /// The services that may have applied it. All replicas are one.
+    applied_by: HashSet<String>,
+    not_before: HashMap<String, Duration>,
     /// Attempts that were answered properly.
     healthy: Vec<usize>,
 }
@@ -194,10 +230,16 @@ impl Plan {
         let body = Body::wrap(StreamBody::new(
             futures_util::stream::iter(pieces).then(arrive),
         ));
-        request(
+        let request = request(
             if self.safe { "PUT" } else { "POST" },
             "http://host.test/",
             body,
+        );
+        let request = with_header(request, "authorization", "caller's");
+        with_header(
+            request,
+            "idempotency-key",
+            if self.keyed { "key" } else { "" },
         )
     }
 
@@ -241,14 +283,39 @@ fn start(
     let (book, clock, spawned) = (ledger.clone(), clock.clone(), spawned.clone());
     let inner = tower::service_fn(move |request: Request<Body>| {
         let mut ledger = book.lock().unwrap();
+        let host = request.uri().host().unwrap().to_owned();
+        let header = |name| {
+            request
+                .headers()
+                .get(name)
+                .map(|value| value.to_str().unwrap())
+        };
+        let is_fallback = host.starts_with("fallback");
+        let credentials = if is_fallback {
+            (None, Some(&*host))
+        } else {
+            (Some("caller's"), None)
+        };
+        assert_eq!((header("authorization"), header("x-own")), credentials);
         assert!(
-            clock.elapsed() >= ledger.not_before,
+            ledger
+                .not_before
+                .get(&host)
+                .is_none_or(|at| clock.elapsed() >= *at),
             "an attempt came before a hint allowed"
         );
         let number = ledger.starts.len();
         ledger.starts.push(clock.elapsed());
         let fault = plan.faults[number % plan.faults.len()];
         ledger.applied += u32::from(fault.status != 0);
+        let service = if is_fallback {
+            host.clone()
+        } else {
+            String::new()
+        };
+        ledger
+            .applied_by
+            .extend((fault.status != 0).then_some(service));
         let upload = plan.upload(request.into_body(), fault.frames, &spawned);
         let (book, clock) = (book.clone(), clock.clone());
         async move {
@@ -266,7 +333,8 @@ fn start(
                 _ => {}
             }
             if let (Some(hint), 400..) = (fault.hint, fault.status) {
-                ledger.not_before = ledger.not_before.max(clock.elapsed() + hint);
+                let not_before = ledger.not_before.entry(host).or_default();
+                *not_before = (clock.elapsed() + hint).max(*not_before);
                 response = response.header("retry-after-ms", hint.as_millis().to_string());
             }
             let text = format!("{} from attempt {number}", fault.status);
@@ -350,12 +418,13 @@ fn probe(layer: &RetryLayer, clock: &MockClock, policy: PolicyBuilder, body: Bod
         .extensions_mut()
         .insert(Override::new().policy(policy));
     let mut sent = Box::pin(send(layer, &Script::new(clock.clone(), [503]), request));
-    loop {
+    for _ in 0..1000 {
         match poll_once(sent.as_mut()) {
             Poll::Ready((_, report)) => return report.attempts() - 1,
-            Poll::Pending => _ = clock.advance_to_next().unwrap(),
+            Poll::Pending => _ = clock.advance_to_next(),
         }
     }
+    panic!("the probe does not end");
 }
 
 proptest! {
@@ -364,7 +433,7 @@ proptest! {
     #[test]
     fn the_promises_hold(settings in settings(), plans in vec(plan(), 1..6), seed: u64) {
         let (clock, spawned) = (MockClock::new(), Spawned::default());
-        let layer = layer(settings.builder).with_clock(clock.clone()).with_seed(seed);
+        let layer = settings.layer().with_clock(clock.clone()).with_seed(seed);
         let layer = layer.with_replay_memory(MEMORY);
         let begin = |plan: &Plan| start(&layer, &clock, plan.clone(), &spawned);
         let (tasks, ledgers): (Vec<_>, Vec<_>) = plans.iter().map(begin).unzip();
@@ -375,7 +444,8 @@ proptest! {
             let ledger = ledger.lock().unwrap();
             prop_assert!(ledger.starts.len() <= settings.attempts as usize);
             prop_assert!(ledger.starts.iter().all(|at| settings.deadline.is_none_or(|d| *at < d)));
-            prop_assert!(plan.safe || ledger.applied <= 1);
+            prop_assert!(plan.safe || plan.keyed || ledger.applied <= 1);
+            prop_assert!(plan.safe || ledger.applied_by.len() <= 1);
             spent += (1..ledger.starts.len()).filter(|n| !ledger.healthy.contains(n)).count() as u32;
         }
         prop_assert!(clock.pending().is_empty());

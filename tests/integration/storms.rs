@@ -3,6 +3,9 @@
 #[allow(dead_code)]
 #[path = "../../examples/outage/contender.rs"]
 mod contender;
+#[allow(dead_code)]
+#[path = "../../examples/outage/replicas.rs"]
+mod replicas;
 #[path = "../../examples/outage/scenario.rs"]
 mod scenario;
 #[path = "../../examples/outage/trial.rs"]
@@ -201,4 +204,23 @@ fn a_shared_cooldown_gets_a_limited_batch_through_with_little_load() {
     let cooled = Policy::builder().cooldown(true).build().unwrap();
     let score = score(&named("batch"), &Contender::Limited(cooled.into(), 50), 1);
     assert!(score.failed == 0.0 && score.load <= 1.5, "{score:?}");
+}
+
+#[test]
+fn with_two_replicas_dialogues_scenarios_meet_their_targets() {
+    use replicas::Trouble::*;
+    let score = |trouble| replicas::score(trouble, replicas::Balancer::Reprise, &[4, 5, 6]);
+    assert!(score(BlackHole).succeeded >= 95.0);
+    assert!(score(BlackHoleForGets).succeeded > 99.999);
+    assert!(score(Slowdown).mean <= 0.125);
+    assert!(
+        score(OneRouteDies).succeeded >= 95.0,
+        "{:?}",
+        score(OneRouteDies)
+    );
+    let fast = score(Fast503s);
+    assert!(
+        fast.succeeded > 99.999 && fast.wasted <= 100.0 && fast.share_after > 45.0,
+        "{fast:?}"
+    );
 }

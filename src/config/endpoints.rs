@@ -1,0 +1,35 @@
+//! The keys `replicas` and `fallbacks`. No error here shows a value that may be a header's.
+
+use super::value::{Keys, Setting, Value};
+use crate::policy::BuildError;
+use crate::routes::{Endpoint, Endpoints};
+
+const FORM: &str =
+    "write each as \"https://host\" or { url = \"https://host\", headers = { name = \"value\" } }";
+
+pub(crate) fn read(keys: &mut Keys<'_>) -> Result<Endpoints, BuildError> {
+    let mut list = |key| keys.take(key).map(|list| list.each(endpoint)).transpose();
+    Ok(Endpoints {
+        replicas: list("replicas")?,
+        fallbacks: list("fallbacks")?,
+    })
+}
+
+fn endpoint(setting: &Setting<'_>) -> Result<Endpoint, BuildError> {
+    if let Value::Text(_) = setting.value {
+        return setting.text().map(Endpoint::new);
+    }
+    let mut keys = setting.table(FORM)?.secret();
+    let (url, headers) = (keys.take("url"), keys.take("headers"));
+    keys.finish()?;
+    let mut endpoint = Endpoint::new(url.ok_or_else(|| setting.refuse(FORM))?.text()?);
+    for (name, value) in headers
+        .map(|table| table.table(FORM))
+        .transpose()?
+        .into_iter()
+        .flat_map(Keys::all)
+    {
+        endpoint = endpoint.header(name, value.text()?);
+    }
+    Ok(endpoint)
+}

@@ -1,0 +1,191 @@
+//! One request's way through the endpoints of its route.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::route::{Endpoints, Route};
+use crate::destination::{Destination, Ending, Look, Pool, Sign, Visit};
+use crate::machine::{Classified, Machine, Place};
+use crate::report::{Answer, ErrorKind, EventKind, Report, Target, Verdict};
+
+pub(crate) struct Trip {
+    route: Arc<Route>,
+    endpoints: Arc<Endpoints>,
+    /// The hash of the request's own budget key.
+    budget_key: Option<u64>,
+    /// Whether only its `Idempotency-Key` makes the request safe to repeat.
+    is_keyed: bool,
+    /// The service that may have applied it, and so knows that key.
+    applied_by: Option<usize>,
+    /// Where the next attempt goes.
+    pub next: usize,
+    /// The number and the endpoint of each running attempt.
+    running: Vec<(u32, usize, Visit)>,
+}
+
+impl Trip {
+    /// Chooses the endpoint of a request's first attempt, if its route has any.
+    pub(crate) fn new(route: &Arc<Route>, budget_key: Option<u64>, is_keyed: bool) -> Option<Self> {
+        let mut trip = Self {
+            endpoints: route.endpoints.clone()?,
+            route: route.clone(),
+            budget_key,
+            is_keyed,
+            applied_by: None,
+            next: 0,
+            running: Vec::new(),
+        };
+        let draw = (route.shared.random)();
+        let first = trip.pool().choose_first(draw, route.now(), &trip.tell());
+        trip.next = first;
+        Some(trip)
+    }
+
+    /// Where the next attempt goes.
+    pub(crate) fn place(&self) -> Place {
+        Place {
+            destination: self.destination(self.next),
+            endpoint: self.next,
+        }
+    }
+
+    /// Chooses where a retry or a hedge goes.
+    pub(super) fn choose(&mut self, machine: &mut Machine, now: Instant) {
+        if let Some((index, look)) = self.best(machine, now) {
+            self.next = index;
+            machine.on_located(self.place(), !matches!(look, Look::Avoided(_)));
+        }
+    }
+
+    /// Moves a retry that has been waiting for an endpoint in trouble, if another is well by now.
+    pub(super) fn reconsider(&mut self, machine: &mut Machine, now: Instant) -> bool {
+        let is_well = |index| self.pool().look(index, now, &self.tell()) == Look::Good;
+        let is_open = |index| is_well(index) && machine.is_open(self.destination(index), now);
+        let better = (!is_well(self.next)).then(|| self.best_of(is_open, machine, now));
+        let Some((index, _)) = better.flatten() else {
+            return false;
+        };
+        self.next = index;
+        machine.on_located(self.place(), true);
+        true
+    }
+
+    /// Notes that attempt `number` goes out now.
+    pub(crate) fn begin(&mut self, number: u32, now: Instant) {
+        let visit = self.pool().begin(self.next, now);
+        self.running.reserve_exact(1);
+        self.running.push((number, self.next, visit));
+    }
+
+    /// Notes the result of attempt `number`. A success ends the others too.
+    pub(super) fn end(&mut self, number: u32, result: &Classified, ending: &Ending, now: Instant) {
+        let Some(at) = self.running.iter().position(|(of, ..)| *of == number) else {
+            return;
+        };
+        let (_, index, visit) = self.running.remove(at);
+        if result.elsewhere.unwrap_or(result.verdict) != Verdict::NotApplied {
+            self.applied_by = Some(self.pool().service(index));
+        }
+        self.pool()
+            .end(index, visit, self.sign(result, ending), now, &self.tell());
+        if result.verdict == Verdict::Success {
+            self.next = index;
+            // An attempt that a later one at another endpoint has overtaken may never have ended.
+            let (hint, cools) = (Duration::ZERO, false);
+            self.drop_running(now, |of, at| {
+                (of < number && at != index).then_some(Sign::Failed { hint, cools })
+            });
+        }
+    }
+
+    /// Notes a first-try success of an attempt that `began` then, and gives its report.
+    pub(super) fn succeed_at_once(
+        &mut self,
+        result: &Classified,
+        began: Option<Instant>,
+    ) -> Report {
+        let now = self.route.now();
+        self.end(1, result, &Ending::default(), now);
+        let took = began.map(|began| now.saturating_duration_since(began));
+        Report::first_try(result.answer, took).at(self.next, &self.endpoints.names)
+    }
+
+    /// Notes that the running attempts have been dropped.
+    pub(crate) fn end_all(&mut self) {
+        if !self.running.is_empty() {
+            self.drop_running(self.route.now(), |_, _| None);
+        }
+    }
+
+    fn drop_running(&mut self, now: Instant, sign: impl Fn(u32, usize) -> Option<Sign>) {
+        for (number, index, visit) in std::mem::take(&mut self.running) {
+            let sign = sign(number, index).unwrap_or(Sign::Dropped);
+            self.pool().end(index, visit, sign, now, &self.tell());
+        }
+    }
+
+    fn sign(&self, result: &Classified, ending: &Ending) -> Sign {
+        let (hint, cools) = (ending.hint, ending.cools);
+        match result.answer {
+            // These are faults of the caller's own, or of one tenant.
+            Answer::Error(ErrorKind::Request | ErrorKind::Overloaded) => Sign::Nothing,
+            Answer::Status(429) if self.budget_key.is_some() => Sign::Nothing,
+            // A request that fails again may be one that fails anywhere.
+            _ if ending.failed > Some(1) && !cools => Sign::Nothing,
+            Answer::Status(500..) if result.verdict != Verdict::Success => {
+                Sign::Failed { hint, cools }
+            }
+            _ if result.healthy => Sign::Answered,
+            _ => Sign::Failed { hint, cools },
+        }
+    }
+
+    fn best(&self, machine: &Machine, now: Instant) -> Option<(usize, Look)> {
+        self.best_of(|_| true, machine, now)
+    }
+
+    fn best_of(
+        &self,
+        is_wanted: impl Fn(usize) -> bool,
+        machine: &Machine,
+        now: Instant,
+    ) -> Option<(usize, Look)> {
+        // Services share no key store, so a keyed request stays with the one that may have applied it.
+        let running = self
+            .running
+            .first()
+            .map(|(_, index, _)| self.pool().service(*index));
+        let service = self.applied_by.or(running).filter(|_| self.is_keyed);
+        let objection = |index| {
+            let may = service.is_none_or(|own| own == self.pool().service(index));
+            (may && is_wanted(index)).then(|| machine.objection(self.destination(index), now))
+        };
+        (self.pool()).choose_next(objection, (self.route.shared.random)(), now, &self.tell())
+    }
+
+    fn destination(&self, index: usize) -> Destination {
+        self.pool().destination(index).keyed(self.budget_key)
+    }
+
+    fn pool(&self) -> &Pool {
+        &self.endpoints.pool
+    }
+
+    fn tell(&self) -> impl Fn(usize, bool) {
+        |index, is_avoided| {
+            let name = &self.endpoints.names[index];
+            let kind = if is_avoided {
+                EventKind::EndpointAvoided(name)
+            } else {
+                EventKind::EndpointBack(name)
+            };
+            self.route.emit(Target::default(), kind);
+        }
+    }
+}
+
+impl Drop for Trip {
+    fn drop(&mut self) {
+        self.end_all();
+    }
+}

@@ -1,0 +1,243 @@
+//! A route's replicas and fallbacks, as users give them and as the layer uses them.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use http::{HeaderMap, HeaderName, HeaderValue, Uri};
+
+use super::matcher::Match;
+use crate::destination::Destination;
+use crate::http::Address;
+use crate::policy::BuildError;
+use crate::report::EndpointNames;
+
+const MOST_ENDPOINTS: usize = 1000;
+
+/// Another place to send a route's requests. A URL converts into it.
+#[derive(Clone)]
+#[must_use]
+pub struct Endpoint {
+    url: String,
+    headers: Vec<(String, String)>,
+}
+
+impl Endpoint {
+    /// An `http` or `https` URL. Its path, if it has one, is put before each request's path.
+    pub fn new(url: impl Into<String>) -> Self {
+        let (url, headers) = (url.into(), Vec::new());
+        Self { url, headers }
+    }
+
+    /// Sends this header to this endpoint alone, in place of the request's own of that name. Its
+    /// value is treated as a secret.
+    pub fn header(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
+        self.headers.push((name.into(), value.into()));
+        self
+    }
+
+    /// The URL without the parts that may hold a secret: a login and a query.
+    fn shown(&self) -> String {
+        let url = self
+            .url
+            .rsplit_once('@')
+            .map_or(self.url.clone(), |(_, rest)| format!("…@{rest}"));
+        url.split_once('?')
+            .map_or(url.clone(), |(start, _)| format!("{start}?…"))
+    }
+
+    fn address(&self, is_fallback: bool) -> Result<Address, String> {
+        let uri = self
+            .url
+            .parse::<Uri>()
+            .map(Uri::into_parts)
+            .unwrap_or_default();
+        let scheme = uri
+            .scheme
+            .filter(|scheme| ["http", "https"].contains(&scheme.as_str()));
+        let authority = uri
+            .authority
+            .filter(|authority| !authority.host().is_empty());
+        let (Some(scheme), Some(authority), Some(path)) = (scheme, authority, uri.path_and_query)
+        else {
+            return Err("expected an ASCII URL such as \"https://host:8443/prefix\"".into());
+        };
+        if authority.as_str().contains('@') {
+            return Err(
+                "a login is not sent from a URL; give the endpoint an `authorization` header"
+                    .into(),
+            );
+        } else if authority.as_str() != authority.host()
+            && authority.port_u16().is_none_or(|port| port == 0)
+        {
+            return Err("the port must be a number from 1 to 65535".into());
+        } else if self.url.contains(['?', '#']) {
+            return Err("the URL cannot have a query or a fragment".into());
+        }
+        let mut headers = HeaderMap::new();
+        for (number, (name, value)) in (1..).zip(&self.headers) {
+            // A name that is not valid may be a whole line with its value.
+            let name = HeaderName::try_from(name)
+                .map_err(|_| format!("its header number {number} has no valid name"))?;
+            let bad_value = |_| format!("the value of its header {name} must be one line of text");
+            let mut value = HeaderValue::try_from(value).map_err(bad_value)?;
+            value.set_sensitive(true);
+            headers
+                .try_append(name, value)
+                .map_err(|_| "it has too many headers")?;
+        }
+        let prefix = path.path().trim_end_matches('/').to_owned();
+        Ok(Address {
+            scheme,
+            authority,
+            prefix,
+            headers,
+            is_fallback,
+        })
+    }
+}
+
+impl<T: AsRef<str>> From<T> for Endpoint {
+    fn from(url: T) -> Self {
+        Self::new(url.as_ref())
+    }
+}
+
+partial_debug!(Endpoint, |endpoint| url: endpoint.shown());
+
+/// Where a route's requests go beside or in place of their own host.
+///
+/// ```
+/// use tower_reprise::{Endpoint, Endpoints, Match, Policy, Routes};
+///
+/// let cluster = Endpoints::replicas(["http://10.0.0.1:9200", "http://10.0.0.2:9200"])
+///     .and_fallbacks([Endpoint::new("https://search.example/v2").header("x-api-key", "…")]);
+/// let routes = Routes::builder(Policy::default())
+///     .route_to(Match::host("search.internal"), Policy::default(), cluster)
+///     .build()?;
+/// # Ok::<(), tower_reprise::BuildError>(())
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Endpoints {
+    pub(crate) replicas: Option<Vec<Endpoint>>,
+    pub(crate) fallbacks: Option<Vec<Endpoint>>,
+}
+
+/// Endpoints that have been checked. All three lists are in the same order.
+pub(crate) struct Checked {
+    /// `None` stands for the request's own host.
+    pub addresses: Arc<[Option<Address>]>,
+    pub names: EndpointNames,
+    pub destinations: Vec<Destination>,
+    /// How many come before the fallbacks.
+    pub replicas: usize,
+}
+
+impl Endpoints {
+    pub(crate) const NONE: Self = Self {
+        replicas: None,
+        fallbacks: None,
+    };
+
+    /// Copies of one service, which share the traffic in place of the request's own host. They get
+    /// the caller's credentials.
+    pub fn replicas(replicas: impl IntoIterator<Item = impl Into<Endpoint>>) -> Self {
+        let replicas = Some(replicas.into_iter().map(Into::into).collect());
+        Self {
+            replicas,
+            fallbacks: None,
+        }
+    }
+
+    /// Other services, which are used in this order while the request's own host fails. They do not
+    /// get the caller's credentials.
+    pub fn fallbacks(fallbacks: impl IntoIterator<Item = impl Into<Endpoint>>) -> Self {
+        Self::NONE.and_fallbacks(fallbacks)
+    }
+
+    /// Sets the [fallbacks](Self::fallbacks), which are used while all the replicas fail.
+    pub fn and_fallbacks(
+        mut self,
+        fallbacks: impl IntoIterator<Item = impl Into<Endpoint>>,
+    ) -> Self {
+        self.fallbacks = Some(fallbacks.into_iter().map(Into::into).collect());
+        self
+    }
+
+    /// Checks them for a `route` that covers these `requests`. `None` if there are none.
+    pub(super) fn check(
+        &self,
+        requests: &Match,
+        route: Destination,
+    ) -> Result<Option<Checked>, BuildError> {
+        let host = requests.host.as_deref().filter(|host| !host.contains('*'));
+        let own = self
+            .replicas
+            .is_none()
+            .then(|| (None, host.unwrap_or_default().to_owned(), route));
+        let mut all = Vec::from_iter(own);
+        let (mut urls, mut authorities) = (
+            HashSet::new(),
+            HashSet::from_iter(all.first().map(|own| own.1.clone())),
+        );
+        for (field, list) in [("replicas", &self.replicas), ("fallbacks", &self.fallbacks)] {
+            if let Some(none @ []) = list.as_deref() {
+                return Err(BuildError::new(
+                    field,
+                    none,
+                    "the list is empty; for none, leave it out",
+                ));
+            }
+            for endpoint in list.iter().flatten() {
+                let refuse = |problem: &str| BuildError::new(field, endpoint.shown(), problem);
+                host.ok_or_else(|| refuse("endpoints need a route with an exact `host`"))?;
+                if all.len() >= MOST_ENDPOINTS {
+                    return Err(refuse(&format!(
+                        "a route has at most {MOST_ENDPOINTS} endpoints"
+                    )));
+                }
+                let address = endpoint
+                    .address(field == "fallbacks")
+                    .map_err(|problem| refuse(&problem))?;
+                let url = normal(&address);
+                let destination = route.at(&url);
+                if !urls.insert(url) {
+                    return Err(refuse("this endpoint is listed twice"));
+                }
+                let name = name(&address, all.len(), &mut authorities);
+                all.push((Some(address), name, destination));
+            }
+        }
+        Ok((!urls.is_empty()).then(|| Checked {
+            names: all
+                .iter()
+                .map(|(_, name, _)| name.as_str().into())
+                .collect(),
+            destinations: all.iter().map(|(.., destination)| *destination).collect(),
+            addresses: all.into_iter().map(|(address, ..)| address).collect(),
+            replicas: self.replicas.as_ref().map_or(1, Vec::len),
+        }))
+    }
+}
+
+/// A URL that is the same for all the ways to write it.
+fn normal(
+    Address {
+        scheme,
+        authority,
+        prefix,
+        ..
+    }: &Address,
+) -> String {
+    let port = (authority.port_u16()).unwrap_or(if scheme == "https" { 443 } else { 80 });
+    let host = authority.host().trim_end_matches('.').to_ascii_lowercase();
+    format!("{scheme}://{host}:{port}{prefix}")
+}
+
+/// The host and port, and its place in the list if those are `taken`. A path may hold a key.
+fn name(address: &Address, index: usize, taken: &mut HashSet<String>) -> String {
+    match taken.insert(address.authority.to_string()) {
+        true => address.authority.to_string(),
+        false => format!("{}#{}", address.authority, index + 1),
+    }
+}

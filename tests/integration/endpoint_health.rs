@@ -1,0 +1,237 @@
+//! How traffic moves between endpoints as they fail, hang and come back.
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use tokio::task::JoinHandle;
+use tokio::time::{Instant, sleep};
+use tower_reprise::testing::Step;
+use tower_reprise::{EventKind, Hedge, Override, Policy, Report, RetryLayer, StopReason};
+
+use crate::fleet::*;
+use crate::rig::*;
+
+/// Starts `count` GETs, one in each `gap`.
+async fn traffic(
+    fleet: &Fleet,
+    layer: &RetryLayer,
+    count: u32,
+    gap: Duration,
+) -> Vec<JoinHandle<Report>> {
+    let mut sent = Vec::new();
+    for _ in 0..count {
+        sent.push(tokio::spawn(fleet.send(layer, get())));
+        sleep(gap).await;
+    }
+    sent
+}
+
+async fn failures(sent: Vec<JoinHandle<Report>>) -> usize {
+    let reports = futures_util::future::try_join_all(sent).await.unwrap();
+    reports
+        .iter()
+        .filter(|report| report.stop_reason() != StopReason::Succeeded)
+        .count()
+}
+
+#[tokio::test(start_paused = true)]
+async fn equal_replicas_get_equal_shares_and_fallbacks_get_none() {
+    let hosts = ["a", "b", "c", "d", "e"];
+    for (latency, gap) in [(1, 50), (700, 5), (9000, 100)] {
+        let fleet = hosts.iter().fold(Fleet::default(), |fleet, host| {
+            fleet.with(host, [status(200).after(ms(latency))])
+        });
+        let layer = routed(exact(), replicas(&hosts).and_fallbacks(["http://spare"]));
+        assert_eq!(
+            failures(traffic(&fleet, &layer, 2000, ms(gap)).await).await,
+            0
+        );
+        assert!(
+            fleet
+                .counts(hosts)
+                .iter()
+                .all(|count| (340..460).contains(count)),
+            "{:?}",
+            fleet.counts(hosts)
+        );
+        assert_eq!(fleet.counts(["spare", "host.test"]), [0, 0]);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_slow_or_flaky_replica_gets_little_even_when_requests_come_one_at_a_time() {
+    for steps in [
+        vec![status(200).after(ms(200))],
+        [500, 200].repeat(500).into_iter().map(status).collect(),
+    ] {
+        let fleet = Fleet::default()
+            .with("a", steps)
+            .with("b", [status(200).after(ms(5))]);
+        let layer = routed(exact(), replicas(&["a", "b"]));
+        for _ in 0..1000 {
+            fleet.send(&layer, get()).await;
+        }
+        assert!(fleet.seen("a").len() < 50, "{}", fleet.seen("a").len());
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_failing_endpoint_is_probed_by_one_request_at_a_time_until_it_answers() {
+    let (fleet, began, events) = (
+        Fleet::default().with("host.test", [503]),
+        Instant::now(),
+        Arc::new(Mutex::new(Vec::new())),
+    );
+    let heard = events.clone();
+    let layer = routed(exact(), fallbacks(&["a"])).with_observer(move |event| match event.kind {
+        EventKind::EndpointAvoided(name) => heard
+            .lock()
+            .unwrap()
+            .push(format!("{} -{name}", began.elapsed().as_secs())),
+        EventKind::EndpointBack(name) => heard
+            .lock()
+            .unwrap()
+            .push(format!("{} +{name}", began.elapsed().as_secs())),
+        _ => {}
+    });
+    assert_eq!(
+        failures(traffic(&fleet, &layer, 3000, ms(10)).await).await,
+        0
+    );
+    let times: Vec<_> = fleet
+        .seen("host.test")
+        .iter()
+        .map(|seen| seen.at.as_secs())
+        .collect();
+    assert_eq!(times, [0, 0, 1, 5, 14, 23]);
+
+    // The probe takes two seconds, in which the others stay with the fallback.
+    fleet.set("host.test", [status(200).after(secs(2))]);
+    traffic(&fleet, &layer, 500, ms(10)).await;
+    let times: Vec<_> = fleet
+        .seen("host.test")
+        .iter()
+        .map(|seen| seen.at.as_secs())
+        .collect();
+    assert_eq!((times[0], times[1]), (2, 4));
+    assert_eq!(*events.lock().unwrap(), ["0 -host.test", "34 +host.test"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_hung_provider_is_left_with_or_without_a_timeout() {
+    for (policy, most) in [
+        (exact().attempt_timeout(secs(1)), 16),
+        (exact().hedge(Hedge::After(ms(300))), 10),
+        (exact(), 26),
+    ] {
+        let (fleet, layer) = (Fleet::default(), routed(policy, fallbacks(&["a"])));
+        traffic(&fleet, &layer, 10, ms(100)).await;
+        fleet.set("host.test", [Step::hang()]);
+        traffic(&fleet, &layer, 200, ms(100)).await;
+        assert!(
+            fleet.seen("host.test").len() <= most,
+            "{}",
+            fleet.seen("host.test").len()
+        );
+
+        // The attempts that hang never end, and the provider is still found again.
+        fleet.set("host.test", [200]);
+        traffic(&fleet, &layer, 200, ms(100)).await;
+        assert!(fleet.seen("host.test").len() >= 99);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_provider_whose_answers_vary_widely_keeps_its_traffic() {
+    let mut rng = fastrand::Rng::with_seed(1);
+    let steps: Vec<_> = (0..2000)
+        .map(|_| status(200).after(ms((300.0 * (rng.f64() * 4.6).exp()) as u64)))
+        .collect();
+    let fleet = Fleet::default().with("host.test", steps);
+    traffic(&fleet, &routed(exact(), fallbacks(&["a"])), 2000, secs(2)).await;
+    assert!(fleet.seen("a").len() <= 10, "{}", fleet.seen("a").len());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_hint_keeps_probes_away_and_a_cooldown_sends_first_attempts_elsewhere_at_once() {
+    for (cooldown, sent) in [(false, 2), (true, 1)] {
+        let fleet = Fleet::default().with("host.test", [status(429).header("retry-after", "20")]);
+        let layer = routed(exact().cooldown(cooldown), fallbacks(&["a"]));
+        traffic(&fleet, &layer, 190, ms(100)).await;
+        assert_eq!(fleet.counts(["host.test", "a"]), [sent, 190]);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn one_bad_request_or_one_tenants_limit_moves_nobody_else() {
+    let (fleet, layer) = (
+        Fleet::default().with("host.test", [500]).with("a", [500]),
+        routed(exact(), fallbacks(&["a"])),
+    );
+    fleet.send(&layer, get()).await;
+    fleet.set("host.test", [429]);
+    for _ in 0..5 {
+        let mut request = post();
+        request
+            .extensions_mut()
+            .insert(Override::new().budget_key("tenant"));
+        fleet.send(&layer, request).await;
+    }
+    fleet.set("host.test", [200]);
+    assert_eq!(way(&fleet.send(&layer, get()).await), "host.test");
+}
+
+#[tokio::test(start_paused = true)]
+async fn after_all_replicas_were_down_nothing_is_lost_and_all_share_the_load_again() {
+    let hosts = ["a", "b", "c"];
+    for back in [&hosts[..], &hosts[2..]] {
+        let (fleet, layer) = (
+            Fleet::default(),
+            routed(Policy::builder(), replicas(&hosts)),
+        );
+        hosts
+            .iter()
+            .for_each(|host| fleet.set(host, [Step::refuse()]));
+        let mut sent = traffic(&fleet, &layer, 2000, ms(5)).await;
+        let attempts: usize = fleet.counts(hosts).iter().sum();
+        back.iter()
+            .for_each(|host| fleet.set(host, [status(200).after(ms(10))]));
+        sent.extend(traffic(&fleet, &layer, 200, ms(5)).await);
+        assert!(
+            back.iter().all(|host| fleet.seen(host).len() > 50),
+            "{:?}",
+            fleet.counts(hosts)
+        );
+        assert_eq!(failures(sent).await, 0);
+        assert!(attempts < 2040, "{attempts}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn of_a_hundred_replicas_the_few_that_work_are_found() {
+    let names: Vec<_> = (0..100).map(|n| format!("r{n}")).collect();
+    let hosts: Vec<_> = names.iter().map(String::as_str).collect();
+    let fleet = hosts[3..].iter().fold(Fleet::default(), |fleet, host| {
+        fleet.with(host, [Step::refuse()])
+    });
+    let layer = routed(Policy::builder(), replicas(&hosts));
+    traffic(&fleet, &layer, 500, ms(1)).await;
+    assert_eq!(
+        failures(traffic(&fleet, &layer, 20_000, ms(1)).await).await,
+        0
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_reload_keeps_the_health_of_the_endpoints_that_stay() {
+    let (fleet, layer) = (
+        Fleet::default().with("a", [503]),
+        routed(exact(), replicas(&["a"]).and_fallbacks(["http://b"])),
+    );
+    traffic(&fleet, &layer, 5, ms(10)).await;
+    layer
+        .handle()
+        .replace(routes(exact(), replicas(&["c", "a"])));
+    traffic(&fleet, &layer, 50, ms(10)).await;
+    assert_eq!(fleet.counts(["a", "b", "c"]), [2, 5, 50]);
+}
