@@ -17,7 +17,11 @@ async fn main() -> Result<(), BoxError> {
             .idle_timeout(Duration::from_secs(1))
             .build()?,
     );
-    let response = reqwest::Client::new().get(url).send_with(&retry).await?;
+    // Without pings, each resume would go to the same silent HTTP/2 connection.
+    let client = reqwest::Client::builder()
+        .http2_keep_alive_interval(Duration::from_secs(1))
+        .http2_keep_alive_timeout(Duration::from_secs(1));
+    let response = client.build()?.get(url).send_with(&retry).await?;
     let (mut response, mut stdout) = (response.error_for_status()?, std::io::stdout().lock());
     let explain = |error: &reqwest::Error| {
         Report::find(error)

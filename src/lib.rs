@@ -112,6 +112,8 @@ mod manual {
     mod bodies {}
     #[doc = include_str!("../docs/config.md")]
     mod config {}
+    #[doc = include_str!("../docs/endpoints.md")]
+    mod endpoints {}
     #[doc = include_str!("../docs/migrating.md")]
     mod migrating {}
     #[doc = include_str!("../docs/observing.md")]

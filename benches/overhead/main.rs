@@ -6,6 +6,7 @@ mod loopback;
 #[path = "../peers/mod.rs"]
 mod peers;
 mod race;
+mod replicas;
 mod scale;
 
 fn main() {
@@ -16,6 +17,7 @@ fn main() {
     let _timers = runtime.enter();
     first_try::run();
     features::run(&runtime);
+    replicas::run(&runtime);
     scale::run();
     loopback::run(&runtime);
 }

@@ -160,6 +160,16 @@ async fn fetch(args: Args) -> Result<(bool, String), BoxError> {
     Ok((printed.unwrap_or(false), serde_json::to_string(&report)?))
 }
 
+async fn terminated() -> Option<()> {
+    #[cfg(unix)]
+    return tokio::signal::unix::signal(tokio::signal::unix::SignalKind::terminate())
+        .ok()?
+        .recv()
+        .await;
+    #[cfg(not(unix))]
+    None
+}
+
 fn main() -> std::io::Result<ExitCode> {
     setup::log();
     let runtime = tokio::runtime::Builder::new_current_thread()
@@ -170,6 +180,7 @@ fn main() -> std::io::Result<ExitCode> {
         tokio::select! {
             result = fetch(Args::parse()) => Some(result),
             Ok(()) = tokio::signal::ctrl_c() => None,
+            Some(()) = terminated() => None,
         }
     });
     // A read of stdin cannot be cancelled, and must not hold up the exit.

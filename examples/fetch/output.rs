@@ -21,9 +21,13 @@ impl Output {
     }
 
     pub fn file(path: &Path) -> io::Result<Self> {
+        let names = ["/dev/stdout", "/dev/stderr", "/dev/fd", "/proc"];
+        let is_descriptor = names.iter().any(|name| path.starts_with(name));
         let (file, rename) = match fs::metadata(path) {
-            // A device or a pipe must not be replaced.
-            Ok(found) if !found.is_file() => (File::options().write(true).open(path)?, None),
+            // A device or a pipe must not be replaced, nor the file that `/dev/stdout` leads to.
+            Ok(found) if !found.is_file() || is_descriptor => {
+                (File::options().append(true).open(path)?, None)
+            }
             found => {
                 let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
                 let mut name = tempfile::Builder::new();

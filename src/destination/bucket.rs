@@ -186,7 +186,8 @@ impl Bucket {
                 .tokens
                 .note_failure_time(took.unwrap_or_default());
         } else if ending.healthy {
-            self.health.tokens.gain(self.health.budget.per_answer);
+            let gain = self.health.budget.per_answer + f64::from(ending.repays);
+            self.health.tokens.gain(gain);
             self.answers = self.answers.saturating_add(1);
             self.watcher.take_if(|_| self.health.streak.is_some());
             self.health.note_answer(ending.began.unwrap_or(now));

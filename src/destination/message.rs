@@ -55,6 +55,8 @@ pub(crate) enum Admission {
 pub(crate) struct Ending {
     /// Whether it got an answer that is not a transient failure.
     pub healthy: bool,
+    /// How many failed retries it makes good, as a resume that made progress.
+    pub repays: u32,
     /// Its number, if it was a transient failure.
     pub failed: Option<u32>,
     /// Whether it failed as in a restart.

@@ -35,8 +35,10 @@ struct Later<F, T> {
 }
 
 impl<F, T> Later<F, T> {
-    fn confirm(&mut self) {
-        if let Some((permit, ending)) = self.trial.take() {
+    /// With `progress`, the resumes that failed on the way are made good too.
+    fn confirm(&mut self, progress: bool) {
+        if let Some((permit, mut ending)) = self.trial.take() {
+            ending.repays = self.own.machine.failed_resumes() * u32::from(progress);
             let (route, from) = (&self.own.route, self.own.machine.destination());
             route.ledger.record(from, permit, ending, route.now());
         }
@@ -46,7 +48,7 @@ impl<F, T> Later<F, T> {
 /// A reader that loses interest is no failure of the destination.
 impl<F, T> Drop for Later<F, T> {
     fn drop(&mut self) {
-        self.confirm();
+        self.confirm(false);
     }
 }
 
@@ -70,9 +72,9 @@ where
         self.exchange.route()
     }
 
-    /// Tells the destination that the latest response has worked.
+    /// Tells the destination that the latest response has made progress.
     pub(crate) fn confirm(&mut self) {
-        self.later.as_mut().map(Later::confirm);
+        self.later.iter_mut().for_each(|later| later.confirm(true));
     }
 
     /// Goes on after the body has failed with `error`, as for [`fall_short`](Self::fall_short).
@@ -95,7 +97,7 @@ where
         let (now, broke) = (self.route().now(), matches!(why, Shortfall::Broke(_)));
         let later = self.later(now);
         if !broke {
-            later.confirm();
+            later.confirm(false);
         }
         let held = now.saturating_duration_since(later.handed_over);
         let permit = later.trial.take().map(|(permit, _)| permit);
@@ -113,6 +115,8 @@ where
 
     /// The next response that is a success, or the error that ends the body.
     pub(crate) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<T, Error>> {
+        let now = self.route().now();
+        (self.later.iter_mut()).for_each(|later| later.own.machine.on_read(now));
         let (reason, cause) = ready!(
             self.with_loop(|parts| parts.poll(cx))
                 .unwrap_or(Poll::Pending)

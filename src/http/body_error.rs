@@ -15,8 +15,8 @@ pub(crate) enum Fault<E> {
 
 /// The error of a [`ResponseBody`](crate::ResponseBody), whose inner body fails with `E`.
 ///
-/// If the inner body failed and could not be resumed, its error is the [`source`](StdError::source)
-/// and gives the message. After a stall or a resume that failed, the source is an [`Error`].
+/// Its [`source`](StdError::source) is an [`Error`] with the report, whose own source is the last
+/// error of the inner body or of a resume. Only a [truncated](Self::is_truncated) body has none.
 pub struct BodyError<E>(Box<Parts<E>>);
 
 struct Parts<E> {
@@ -24,7 +24,7 @@ struct Parts<E> {
     // `E` is boxed when it is first looked at. Boxing it in `poll_frame` would need a bound on the
     // `Body` impl, which rustc cannot prove in a spawned task when `E` is a boxed error.
     unboxed: Mutex<Option<E>>,
-    boxed: OnceLock<Option<BoxError>>,
+    boxed: OnceLock<Option<Error>>,
 }
 
 impl<E> BodyError<E> {
@@ -52,7 +52,7 @@ impl<E> BodyError<E> {
         Self(Box::new(Parts {
             report: error.report().clone(),
             unboxed: Mutex::new(None),
-            boxed: OnceLock::from(Some(error.into())),
+            boxed: OnceLock::from(Some(error)),
         }))
     }
 
@@ -70,24 +70,22 @@ impl<E: Into<BoxError>> BodyError<E> {
     }
 
     /// What the body failed with.
-    pub(crate) fn into_cause(mut self) -> BoxError {
+    pub(crate) fn into_cause(self) -> BoxError {
+        (self.into_inner().and_then(Error::into_source)).unwrap_or_else(|| TRUNCATED.into())
+    }
+
+    fn into_inner(mut self) -> Option<Error> {
         self.inner();
-        (self.0.boxed.take().flatten()).unwrap_or_else(|| TRUNCATED.into())
+        self.0.boxed.take().flatten()
     }
 
-    /// An error in whose causes [`Report::find`] finds the report.
-    #[cfg(feature = "reqwest")]
-    pub(crate) fn into_error(self) -> BoxError {
-        let report = self.report().clone();
-        match self.into_cause() {
-            cause if cause.is::<Error>() => cause,
-            cause => Error::new(report, Some(cause)).into(),
-        }
-    }
-
-    fn inner(&self) -> Option<&BoxError> {
-        let convert = || lock(&self.0.unboxed).take().map(Into::into);
-        self.0.boxed.get_or_init(convert).as_ref()
+    fn inner(&self) -> Option<&Error> {
+        let failed = |inner: E| Error::new(self.0.report.clone(), Some(inner.into()));
+        (self
+            .0
+            .boxed
+            .get_or_init(|| lock(&self.0.unboxed).take().map(failed)))
+        .as_ref()
     }
 }
 
@@ -97,7 +95,11 @@ const TRUNCATED: &str =
 impl<E: Into<BoxError>> fmt::Display for BodyError<E> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.inner() {
-            Some(inner) => inner.fmt(f),
+            Some(_) => write!(
+                f,
+                "the response's body ended early ({})",
+                self.report().stop_reason().as_str()
+            ),
             None => f.write_str(TRUNCATED),
         }
     }
@@ -114,6 +116,6 @@ impl<E: Into<BoxError>> fmt::Debug for BodyError<E> {
 
 impl<E: Into<BoxError>> StdError for BodyError<E> {
     fn source(&self) -> Option<&(dyn StdError + 'static)> {
-        Some(&**self.inner()?)
+        Some(self.inner()?)
     }
 }

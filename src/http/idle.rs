@@ -36,6 +36,8 @@ pub(crate) struct Idle {
 
 #[derive(Clone, Copy)]
 enum Upload {
+    /// The attempt may be waiting in a line of ours, or for a connection.
+    Unbegun,
     /// The client has not asked for more of it since then.
     WaitsForPeer(Instant),
     WaitsForSource,
@@ -55,7 +57,7 @@ impl Idle {
 
     /// A timer for an attempt that uploads `body`, and the body to send in its place.
     pub(super) fn of_upload(limit: Duration, clock: &Arc<dyn Clock>, body: Body) -> (Self, Body) {
-        let state = Arc::new(Mutex::new(Upload::WaitsForPeer(clock.now())));
+        let state = Arc::new(Mutex::new(Upload::Unbegun));
         let mut idle = Self::new(limit, clock);
         idle.upload = Some(state.clone());
         let (clock, rest) = (clock.clone(), Bytes::new());
@@ -122,7 +124,7 @@ impl Idle {
     fn due(&self, since: Instant) -> Instant {
         let moved = match self.upload() {
             None => since,
-            Some(Upload::WaitsForSource) => self.clock.now(),
+            Some(Upload::Unbegun | Upload::WaitsForSource) => self.clock.now(),
             Some(Upload::WaitsForPeer(at) | Upload::Ended(at)) => at.max(since),
         };
         after(moved, self.limit)

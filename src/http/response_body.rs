@@ -116,6 +116,12 @@ impl<B: Body<Data = Bytes>> ResponseBody<B> {
         self.open().map(|opened| opened.body.idle.insert(idle));
     }
 
+    pub(crate) fn unwatch(&mut self) {
+        if let State::Opened(opened) = &mut self.state {
+            opened.body.idle = None;
+        }
+    }
+
     /// As [`Prefixed::poll_read`].
     pub(super) fn poll_read(
         &mut self,

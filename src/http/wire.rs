@@ -1,3 +1,4 @@
+use std::error::Error as StdError;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -29,6 +30,11 @@ pub(crate) trait Wire<B> {
 
     /// Hands over a response that has not been touched. If its body fails, `route` may be told.
     fn pass(self, route: &Arc<HttpRoute>) -> Self::Output;
+
+    /// Whether a body's `error` is the end of a time limit that the caller has set on the client.
+    fn is_callers_limit(_error: &(dyn StdError + 'static)) -> bool {
+        false
+    }
 
     /// Where the response came from, if the client follows redirects and tells where they led.
     fn source(&self) -> Option<Source> {

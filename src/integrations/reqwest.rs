@@ -8,16 +8,15 @@ use std::task::{Context, Poll, Waker};
 use bytes::Bytes;
 use http::{HeaderMap, StatusCode};
 use http_body::Body as _;
-use http_body_util::BodyExt;
 use reqwest::{Request, RequestBuilder, Response, ResponseBuilderExt};
 use tower::Service;
 
 use crate::destination::Destination;
 use crate::driver::{ResponseFuture, impl_future, reset};
 use crate::http::{Body, Finding, Guard, HttpExchange, Inner, Rebuild, Repeat, Reported};
-use crate::http::{BodyError, HttpRoute, ResponseBody, Source, Wire};
+use crate::http::{HttpRoute, ResponseBody, Source, Wire};
 use crate::layer::{Client, Override, Retry, RetryLayer};
-use crate::report::{BoxError, Error, ErrorKind, Report, StopReason};
+use crate::report::{BoxError, Error, ErrorKind, Report, StopReason, causes};
 use crate::resume::Resuming;
 
 /// Sends a reqwest request through a [`RetryLayer`].
@@ -194,12 +193,18 @@ impl Wire<reqwest::Body> for Response {
     }
 
     fn close(response: Held) -> Self {
-        let wrap = |body: ResponseBody<_>| reqwest::Body::wrap(body.map_err(BodyError::into_error));
-        response.map(wrap).into()
+        response.map(reqwest::Body::wrap).into()
     }
 
     fn pass(self, _: &Arc<HttpRoute>) -> Self {
         self
+    }
+
+    /// The timeouts of the system and of HTTP/2's pings have causes of their own types.
+    fn is_callers_limit(error: &(dyn StdError + 'static)) -> bool {
+        error.downcast_ref().is_some_and(reqwest::Error::is_timeout)
+            && !causes(error)
+                .any(|cause| cause.is::<std::io::Error>() || cause.is::<hyper::Error>())
     }
 
     fn source(&self) -> Option<Source> {

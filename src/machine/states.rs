@@ -147,6 +147,18 @@ impl Machine {
         }
     }
 
+    /// Notes a poll by a body's reader. If that comes after a wait has ended, the delay is the reader's.
+    pub(crate) fn on_read(&mut self, now: Instant) {
+        if let Some((due, SleepKind::Wait)) = self.wakeup() {
+            self.began = after(self.began, now.saturating_duration_since(due)).min(now);
+        }
+    }
+
+    /// How many resumes have failed between the last progress and the latest attempt.
+    pub(crate) fn failed_resumes(&self) -> u32 {
+        self.counted().saturating_sub(2)
+    }
+
     /// Counts a resume that has worked.
     pub(crate) fn on_resumed(&mut self) {
         let sums = &mut self.notes().sums;
@@ -249,6 +261,7 @@ impl Machine {
         };
         let ending = Ending {
             healthy: result.healthy,
+            repays: 0,
             failed: (result.verdict.is_transient()).then_some(counted.max(1)),
             saw_restart: settings.saw_restart(result.answer),
             began: self.attempts.began(number),

@@ -366,8 +366,9 @@ impl PolicyBuilder {
     /// The head it returns is used from then on. An error ends the request, or for a hedge only
     /// calls that off. It does not run for closures.
     ///
-    /// On a client it may change the host, so it runs after the backoff and before any wait for that
-    /// host's hint or budget. If that wait is longer than 5 s, it runs once more from the same head.
+    /// On a client it runs after the backoff and before any wait for a hint or the budget. If that
+    /// wait is longer than 5 s, it runs once more from the same head. To retry at another host, use
+    /// [`Endpoints`](crate::Endpoints).
     ///
     /// ```
     /// use tower_reprise::{Answer, BoxError, Policy, Verdict};

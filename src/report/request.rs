@@ -154,7 +154,8 @@ impl Report {
     pub(crate) fn is_final(&self) -> bool {
         use StopReason::*;
         match self.stop {
-            Succeeded | Permanent | BodyFailed | Unreported | NotResumable => false,
+            Succeeded | Permanent | BodyFailed | Unreported => false,
+            NotResumable | Changed | BadRange => false,
             BudgetEmpty | DestinationDown | TooManyWaiting => true,
             HintTooLong | ServerRefused | Unsafe | InnerLayer => true,
             Deadline | TotalTimeout if !self.total_wait().is_zero() => true,

@@ -101,7 +101,7 @@ impl fmt::Display for StopReason {
                  reqwest client",
             Self::NotResumable => "the response's body ended early and cannot be resumed; that needs a layer that is \
                  `resuming`, a GET, a `Content-Length` and a strong `ETag` or an old `Last-Modified`",
-            Self::Changed => "the resource changed while it was being read; request it anew",
+            Self::Changed => "the resource changed while it was being read, or its redirect did; request it anew",
             Self::BadRange => "the server answered a resume with the wrong range or encoding; request the resource \
                  anew",
             Self::Unreported => "this response carries no report; it did not come through a retry layer, or its \

@@ -13,12 +13,12 @@ use tower::Service;
 use super::download::Download;
 use crate::driver::Continuation;
 use crate::http::{HttpExchange, Idle, ResponseBody, Resumable, Source, Wire, stalled};
-use crate::machine::Shortfall;
-use crate::report::{BoxError, Error, Report, StopReason};
+use crate::machine::{Classified, Shortfall};
+use crate::report::{BoxError, Error, ErrorKind, Report, StopReason, Verdict};
 
 /// This many new bytes renew the policy's attempts and time limits.
 const PROGRESS: u64 = 4096;
-/// The `idle_timeout` of a body that can be resumed, where a false alarm loses nothing.
+/// The `idle_timeout` of a body that can be resumed.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 /// Frames skipped in one turn, so that a part which is always ready cannot hog the thread.
 const TURN: usize = 256;
@@ -49,6 +49,8 @@ struct Part<R: Body> {
     /// The offsets of the bytes that it has yet to give.
     left: Range<u64>,
     is_first: bool,
+    /// Whether it has given the reader a byte.
+    has_given: bool,
 }
 
 impl<S, F, E, B, P, W, Res, R> ResumingBody<Request<S, F, B, P, W, R>, R>
@@ -63,9 +65,10 @@ where
     pub(super) fn new(
         request: Request<S, F, B, P, W, R>,
         download: Download,
-        body: ResponseBody<R>,
+        mut body: ResponseBody<R>,
         (took, source): (Duration, Option<Source>),
     ) -> Self {
+        body.unwatch();
         let (route, left) = (request.route(), download.missing.clone());
         let limit = match route.settings().idle_timeout_is_set {
             true => route.settings().idle_timeout,
@@ -81,6 +84,7 @@ where
                 body: Box::pin(body),
                 left,
                 is_first: true,
+                has_given: true,
             }),
             download,
             source,
@@ -116,6 +120,11 @@ where
         let delivered = most(missing.start - part.left.start).min(data.len());
         part.left.start += data.len() as u64;
         data.advance(delivered);
+        if let (false, false, Some(request)) = (part.has_given, data.is_empty(), &mut self.request)
+        {
+            part.has_given = true;
+            request.note_resumed(missing.start - self.start);
+        }
         missing.start += data.len() as u64;
         if !part.is_first {
             self.after_resumed_data();
@@ -125,12 +134,15 @@ where
 
     /// A later part's trailers speak of that part alone, so it ends with its last useful byte.
     fn after_resumed_data(&mut self) {
+        let has_worked = self.has_progressed() || self.download.missing.is_empty();
+        self.request
+            .iter_mut()
+            .filter(|_| has_worked)
+            .for_each(Continuation::confirm);
         if self.download.missing.is_empty() {
             self.end();
         } else if self.part.as_ref().is_some_and(|part| part.left.is_empty()) {
             self.fall_short(Ok(Shortfall::Part));
-        } else if let (true, Some(request)) = (self.has_progressed(), &mut self.request) {
-            request.confirm();
         }
     }
 
@@ -151,6 +163,10 @@ where
         }
         match why {
             Ok(shortfall) => request.fall_short(shortfall, None, progress),
+            Err(error) if Res::is_callers_limit(&*error) => {
+                let result = Classified::error(Verdict::Permanent, ErrorKind::Timeout);
+                request.fall_short(Shortfall::Broke(result), Some(error), progress);
+            }
             Err(error) => request.fail(error, progress),
         }
     }
@@ -170,13 +186,14 @@ where
             false => Err(StopReason::Changed),
         };
         match checked {
-            Ok(left) => {
-                request.note_resumed(self.download.missing.start - self.start);
+            Ok(None) => self.fall_short(Ok(Shortfall::Part)),
+            Ok(Some(left)) => {
                 let body = Box::pin(response.into_body());
                 self.part = Some(Part {
                     body,
                     left,
                     is_first: false,
+                    has_given: false,
                 });
             }
             Err(reason) => self.fall_short(Ok(Shortfall::Unusable(reason))),

@@ -23,8 +23,20 @@ pub(super) struct Download {
 
 enum Validator {
     Tag(HeaderValue),
-    Date(HeaderValue),
+    Date(HeaderValue, IfRange),
 }
+
+/// Whether the server checks `If-Range`. A 206 need not repeat the date, and then nothing else shows
+/// that it is of the same version.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum IfRange {
+    Unknown,
+    /// The next request has a date that cannot match, to see whether it gets the whole resource.
+    Testing,
+    Checked,
+}
+
+const NEVER_MODIFIED: &str = "Thu, 01 Jan 1970 00:00:02 GMT";
 
 impl Download {
     /// `None` if a response with this head cannot be resumed.
@@ -54,7 +66,10 @@ impl Download {
             true => format!("bytes={start}-"),
             false => format!("bytes={start}-{}", end - 1),
         };
-        let (Validator::Tag(validator) | Validator::Date(validator)) = &self.validator;
+        let validator = match &self.validator {
+            Validator::Date(_, IfRange::Testing) => &HeaderValue::from_static(NEVER_MODIFIED),
+            Validator::Tag(validator) | Validator::Date(validator, _) => validator,
+        };
         Some([
             (RANGE, range.try_into().ok()?),
             (IF_RANGE, validator.clone()),
@@ -62,18 +77,33 @@ impl Download {
     }
 
     /// Where the body of an answer to that request lies, if it is of this version and has the next byte.
+    /// `None` if the request must be made again to find out.
     pub(super) fn check(
-        &self,
+        &mut self,
         (status, headers): (StatusCode, &HeaderMap),
         needs_length: bool,
-    ) -> Result<Range<u64>, StopReason> {
+    ) -> Result<Option<Range<u64>>, StopReason> {
         let fields = Fields::of(headers);
         let is_partial = status == StatusCode::PARTIAL_CONTENT;
-        let is_same = match &self.validator {
+        let is_same = match &mut self.validator {
             Validator::Tag(tag) => fields.tag == Field::One(tag),
-            // A 206 need not repeat the date that `If-Range` has matched.
-            Validator::Date(_) if is_partial && fields.modified == Field::Absent => true,
-            Validator::Date(date) => fields.modified == Field::One(date),
+            Validator::Date(_, known) if is_partial && fields.modified == Field::Absent => {
+                match known {
+                    IfRange::Unknown => {
+                        *known = IfRange::Testing;
+                        return Ok(None);
+                    }
+                    IfRange::Testing => return Err(StopReason::BadRange),
+                    IfRange::Checked => true,
+                }
+            }
+            Validator::Date(date, known @ IfRange::Testing)
+                if !is_partial && fields.modified == Field::One(date) =>
+            {
+                *known = IfRange::Checked;
+                return Ok(None);
+            }
+            Validator::Date(date, _) => fields.modified == Field::One(date),
         };
         if !is_same && (is_partial || status == StatusCode::OK) {
             return Err(StopReason::Changed);
@@ -86,7 +116,7 @@ impl Download {
             Some((range, _)) if self.total.is_some_and(|total| range.end > total) => {
                 Err(StopReason::BadRange)
             }
-            Some((range, _)) if range.contains(&self.missing.start) => Ok(range),
+            Some((range, _)) if range.contains(&self.missing.start) => Ok(Some(range)),
             _ => Err(StopReason::BadRange),
         }
     }
@@ -107,6 +137,8 @@ impl Validator {
         let age = time(fields.date.only()?)?
             .duration_since(time(modified)?)
             .ok()?;
-        copy(modified).filter(|_| age >= SETTLED).map(Self::Date)
+        copy(modified)
+            .filter(|_| age >= SETTLED)
+            .map(|date| Self::Date(date, IfRange::Unknown))
     }
 }

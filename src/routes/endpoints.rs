@@ -78,7 +78,8 @@ impl Endpoint {
             // A name that is not valid may be a whole line with its value.
             let name = HeaderName::try_from(name)
                 .map_err(|_| format!("its header number {number} has no valid name"))?;
-            let bad_value = |_| format!("the value of its header {name} must be one line of text");
+            let bad_value =
+                |_| format!("the value of its header {name} must be one line of ASCII text");
             let mut value = HeaderValue::try_from(value).map_err(bad_value)?;
             value.set_sensitive(true);
             headers
@@ -110,7 +111,7 @@ partial_debug!(Endpoint, |endpoint| url: endpoint.shown());
 /// use tower_reprise::{Endpoint, Endpoints, Match, Policy, Routes};
 ///
 /// let cluster = Endpoints::replicas(["http://10.0.0.1:9200", "http://10.0.0.2:9200"])
-///     .and_fallbacks([Endpoint::new("https://search.example/v2").header("x-api-key", "…")]);
+///     .and_fallbacks([Endpoint::new("https://search.example/v2").header("x-api-key", "secret")]);
 /// let routes = Routes::builder(Policy::default())
 ///     .route_to(Match::host("search.internal"), Policy::default(), cluster)
 ///     .build()?;

@@ -377,8 +377,13 @@ async fn grpc_over_hyper_leaves_a_replica_that_is_down_or_fails_its_handshake() 
     let layer = routed(exact(), Endpoints::replicas(down).and_fallbacks([up]))
         .with_clock(MockClock::auto());
     #[allow(deprecated)]
-let tls = rustls::ClientConfig::builder_with_provider(rustls::crypto::ring::default_provider().into());
-let tls = tls.with_safe_default_protocol_versions().unwrap().with_root_certificates(rustls::RootCertStore::empty());
+    let tls = rustls::ClientConfig::builder_with_provider(
+        rustls::crypto::ring::default_provider().into(),
+    );
+    let tls = tls
+        .with_safe_default_protocol_versions()
+        .unwrap()
+        .with_root_certificates(rustls::RootCertStore::empty());
     let connector =
         hyper_rustls::HttpsConnectorBuilder::new().with_tls_config(tls.with_no_client_auth());
     let hyper = Client::builder(TokioExecutor::new())

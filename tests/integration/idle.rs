@@ -137,3 +137,15 @@ async fn a_handler_is_not_a_peer() {
         .call(get());
     assert_eq!(read(response.await.unwrap()).await.len(), 10);
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_upload_that_waits_its_turn_has_not_stalled() {
+    let queue = service_fn(async |request: Request<Body>| {
+        sleep(secs(60)).await;
+        Ok::<_, BoxError>(Response::new(Body::from(read(request).await)))
+    });
+    let sent = layer(idle())
+        .layer(queue)
+        .call(request("POST", "/", trickle(secs(0))));
+    assert_eq!(read(sent.await.unwrap()).await.len(), 10);
+}

@@ -198,10 +198,8 @@ async fn a_broken_body_that_is_not_retried_still_shows_its_error() {
                 .unwrap(),
             "half"
         );
-        assert_eq!(
-            response.frame().await.unwrap().unwrap_err().to_string(),
-            "broke off"
-        );
+        let error = anyhow::Error::from(response.frame().await.unwrap().unwrap_err());
+        assert_eq!(error.root_cause().to_string(), "broke off");
     }
 }
 

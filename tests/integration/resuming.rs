@@ -238,17 +238,34 @@ async fn an_answer_that_does_not_fit_ends_the_body_after_a_correct_prefix() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn under_a_date_a_part_may_leave_it_out_but_not_give_another() {
-    let first = answer(200, &[("date", NOW), ("last-modified", A_MINUTE_AGO)], TEXT).break_after(4);
-    let rest = answer(206, &[("content-range", "bytes 4-9/10")], "456789");
-    let (bytes, _, script) = download(exact(), [first.clone(), rest.clone()], get()).await;
-    assert_eq!(
-        (bytes, sent(&script, "if-range")),
-        (TEXT.into(), vec![A_MINUTE_AGO.into()])
+async fn under_a_date_a_part_that_leaves_it_out_counts_only_if_the_server_checks_if_range() {
+    let whole = answer(200, &[("date", NOW), ("last-modified", A_MINUTE_AGO)], TEXT);
+    let (first, rest) = (
+        whole.clone().break_after(4),
+        answer(206, &[("content-range", "bytes 4-9/10")], "456789"),
     );
-    for other in [rest.header("last-modified", NOW), answer(200, &[], TEXT)] {
+    let (bytes, _, script) = download(
+        exact(),
+        [first.clone(), rest.clone(), whole, rest.clone()],
+        get(),
+    )
+    .await;
+    let matched: Vec<_> = sent(&script, "if-range")
+        .iter()
+        .map(|date| date == A_MINUTE_AGO)
+        .collect();
+    assert_eq!((bytes, matched), (TEXT.into(), vec![true, false, true]));
+    for (other, reason) in [
+        (
+            rest.clone().header("last-modified", A_MINUTE_AGO),
+            StopReason::Succeeded,
+        ),
+        (rest.clone(), StopReason::BadRange),
+        (rest.header("last-modified", NOW), StopReason::Changed),
+        (answer(200, &[], TEXT), StopReason::Changed),
+    ] {
         let (_, report, _) = download(exact(), [first.clone(), other], get()).await;
-        assert_eq!(report.stop_reason(), StopReason::Changed);
+        assert_eq!(report.stop_reason(), reason);
     }
 }
 
@@ -444,7 +461,7 @@ async fn observers_hear_of_resumes_and_of_bodies_that_fail_and_each_request_fini
         let attempts = steps.len() as u32;
         let (response, _) = send(&layer, &script(steps), get()).await;
         let error = read_all(response.unwrap().body_mut()).await.1.unwrap();
-        assert_eq!(error.report().attempts(), attempts);
+        assert_eq!(Report::find(&error).unwrap().attempts(), attempts);
     }
     let expected = "finished, 2 from 3, changed, finished, not_resumable, finished, not_resumable";
     assert_eq!(events.lock().unwrap().join(", "), expected);
@@ -479,4 +496,48 @@ async fn a_body_that_was_partly_read_by_the_layer_resumes_and_keeps_its_length()
     assert_eq!(body.size_hint().exact(), Some(10));
     assert_eq!(read_all(&mut body).await.0, TEXT.as_bytes());
     assert!(body.is_end_stream());
+}
+
+#[tokio::test(start_paused = true)]
+async fn progress_makes_good_the_resumes_that_failed_before_it() {
+    let bytes = noise(500_000, 1);
+    let round = [
+        Step::file(bytes.clone()).break_after(5000),
+        Step::error(std::io::ErrorKind::ConnectionReset),
+        status(500),
+    ];
+    let (read, report, _) = download(
+        Policy::builder(),
+        round.into_iter().cycle().take(300),
+        get(),
+    )
+    .await;
+    assert!(read == bytes && report.total_wait() < secs(600), "{report}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_reader_that_pauses_during_a_backoff_uses_up_no_deadline() {
+    let script = script([file().break_after(0), file()]);
+    let mut body = open(&layer(exact().deadline(secs(2))), &script, get()).await;
+    assert!(tokio::time::timeout(ms(50), body.frame()).await.is_err());
+    sleep(secs(60)).await;
+    assert_eq!(read(body).await, TEXT);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_closure_may_start_a_changed_download_over() {
+    let (layer, script) = (
+        layer(exact()),
+        script([file().break_after(3), Step::file("other")]),
+    );
+    let whole =
+        layer.run_idempotent(|| async { open(&layer, &script, get()).await.collect().await });
+    assert_eq!(whole.await.unwrap().to_bytes(), "other");
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_answer_that_brings_no_new_byte_is_not_counted_as_a_resume() {
+    let ignores_range = answer(200, &[("etag", "\"a\"")], TEXT).break_after(4);
+    let (_, report, _) = download(exact(), [ignores_range], get()).await;
+    assert_eq!((report.attempts(), report.resumes()), (5, 0));
 }

@@ -249,3 +249,17 @@ async fn an_upload_from_memory_that_the_server_does_not_read_is_sent_again() {
         assert_eq!(upload.await.unwrap(), (32 << 20).to_string());
     }
 }
+
+#[tokio::test]
+async fn reqwests_own_timeout_still_ends_a_download() {
+    let origin = script([Step::file(noise(100_000, 1)).stall_after(10_000)]);
+    let url = behind_a_bad_link(app(&origin), u64::MAX).await;
+    let request = reqwest().build().unwrap().get(url).timeout(secs(3600));
+    let response = request.send_with(&instant(exact())).await.unwrap();
+    tokio::time::pause();
+    let error = response.bytes().await.unwrap_err();
+    assert_eq!(
+        (error.is_timeout(), Report::find(&error).unwrap().attempts()),
+        (true, 1)
+    );
+}

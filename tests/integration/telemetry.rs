@@ -358,3 +358,37 @@ fn a_resume_and_a_failed_body_are_logged_and_counted() {
         assert!(text.contains(line), "no {line} in {text}");
     }
 }
+
+#[cfg(feature = "metrics")]
+#[test]
+fn logs_and_metrics_name_an_endpoint_and_show_neither_its_path_nor_its_headers() {
+    use crate::fleet::{Fleet, routed};
+    let recorder = metrics_exporter_prometheus::PrometheusBuilder::new().build_recorder();
+    let work = async {
+        let own = tower_reprise::Endpoint::new("http://a:81/SECRET").header("x-key", "SECRET");
+        let layer = routed(
+            exact(),
+            tower_reprise::Endpoints::replicas([own]).and_fallbacks(["http://b"]),
+        );
+        let fleet = Fleet::default().with("a", [503, 503, 200]);
+        for _ in 0..3 {
+            fleet.send(&layer, get()).await;
+            tokio::time::sleep(secs(1)).await;
+        }
+    };
+    let log = metrics::with_local_recorder(&recorder, || paused(logged(Level::TRACE, work)));
+    let text = log + &recorder.handle().render();
+    for part in [
+        "avoiding an endpoint route=\"route_1\" endpoint=\"a:81\"",
+        "an endpoint is back route=\"route_1\" endpoint=\"a:81\"",
+        "endpoint=\"b\" http.request.resend_count=1",
+        "_endpoint_attempts{route=\"route_1\",endpoint=\"a:81\",verdict=\"transient\"} 2",
+        "_endpoint_attempts{route=\"route_1\",endpoint=\"a:81\",verdict=\"success\"} 1",
+        "_endpoint_changes{route=\"route_1\",endpoint=\"a:81\",state=\"back\"} 1",
+    ] {
+        assert!(
+            text.contains(part) && !text.contains("SECRET"),
+            "no {part} in {text}"
+        );
+    }
+}
