@@ -39,6 +39,7 @@
 //! | `rustls` | tells a passing TLS fault from a lasting one |
 //! | `axum` | axum's request body, and [`Error`] as a response |
 //! | `reqwest` | `reqwest::Client` as the inner service, and `RequestBuilderExt` |
+//! | `reqwest-middleware` | the layer as a `Middleware` |
 //! | `tonic` | gRPC over a `Channel` |
 //! | `serde` | serializes a [`Report`] |
 //! | `config` | `Config`: routes from a file |
@@ -78,9 +79,9 @@ mod wiring;
 #[cfg(feature = "config")]
 pub use crate::config::Config;
 pub use crate::driver::{ResponseFuture, WithReport};
-pub use crate::http::{Body, BodyError, Reported, RequestBody, ResponseBody};
+pub use crate::http::{Body, BodyError, Deadline, Reported, RequestBody, ResponseBody};
 #[cfg(feature = "reqwest")]
-pub use crate::integrations::RequestBuilderExt;
+pub use crate::integrations::{RequestBuilderExt, ResponseExt, StatusError};
 pub use crate::layer::{
     Client, Override, Retry, RetryLayer, Reusable, RoutesHandle, Server, TakesHttp,
 };
@@ -90,15 +91,17 @@ pub use crate::policy::{
 };
 pub use crate::report::{
     Answer, Attempt, BoxError, Error, ErrorKind, Event, EventKind, Outcome, Report, Role, Scan,
-    StopReason, Verdict,
+    StopReason, TypedError, Verdict, Wait,
 };
 pub use crate::resume::Resuming;
 pub use crate::routes::{Endpoint, Endpoints, Match, Routes, RoutesBuilder};
 pub use crate::time::{Clock, InvalidDue, MockClock, Sleep, SleepKind, TokioClock, due_jobs};
 
-/// The parameters of a [`ResponseFuture`]. You need them only to write its type down.
+/// The parameters of a layer and of a [`ResponseFuture`]. You need them only to write a type down.
 pub mod future {
-    pub use crate::http::HttpExchange;
+    pub use crate::http::{BodyFn, HttpExchange, KeepsBody};
+    #[cfg(feature = "axum")]
+    pub use crate::integrations::NeverFails;
     pub use crate::layer::Work;
     pub use crate::plain::{ByError, PlainExchange};
 }

@@ -1,5 +1,6 @@
 //! The protocol for any `Clone` request, whose results the user's classifier judges.
 
+use std::convert::Infallible;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
@@ -9,11 +10,11 @@ use http::request::Parts;
 
 use crate::destination::Destination;
 use crate::driver::{Edited, Exchange, Handover, Received, Rest, Route, Unread};
-use crate::http::{Evidence, Libraries, classify_error, reclassify_error};
+use crate::http::{Evidence, Libraries, Options, classify_error, reclassify_error};
 use crate::machine::{Classified, Facts, Hook, Sending};
 use crate::policy::HookFuture;
 use crate::rare::Rare;
-use crate::report::{Answer, Attempt, BoxError, Error, ErrorKind, Report, Verdict};
+use crate::report::{Answer, Attempt, BoxError, Error, ErrorKind, Protocol, Report, Verdict};
 
 /// Marks a [`RetryLayer`](crate::RetryLayer) around any service, with classifier `C` and hook `H`.
 #[derive(Clone, Copy)]
@@ -69,6 +70,28 @@ pub(crate) trait Classifier<Res, E> {
     fn by_error(&self) -> Option<&ByError> {
         None
     }
+
+    fn answer(&self, _: &Res) -> Answer {
+        Answer::Value
+    }
+
+    /// Whether attempts can run side by side.
+    const OVERLAPS: bool = true;
+}
+
+/// The user's classifier for work that borrows, whose whole result stands as a response.
+pub(crate) struct Typed<C>(pub C);
+
+impl<T, E, C: Fn(&Result<T, E>) -> Verdict> Classifier<Result<T, E>, Infallible> for Typed<C> {
+    fn verdict(&self, result: &Result<Result<T, E>, Infallible>) -> Verdict {
+        result.as_ref().map_or(Verdict::Permanent, &self.0)
+    }
+
+    fn answer(&self, result: &Result<T, E>) -> Answer {
+        (result.as_ref()).map_or(Answer::Error(ErrorKind::Other), |_| Answer::Value)
+    }
+
+    const OVERLAPS: bool = false;
 }
 
 impl<Res, E, C: Fn(&Result<Res, E>) -> Verdict> Classifier<Res, E> for C {
@@ -95,23 +118,28 @@ pub struct PlainExchange<Req, C, H = ()> {
     plain: Plain<C, H>,
     /// Whether the last attempt to fail was cut off, so that the classifier never saw it.
     cut_off: bool,
-    /// The policy's hook runs first, and then the layer's.
-    hooks: Rare<Hooks<Req>>,
+    extras: Rare<(Options, Option<Hooks<Req>>)>,
 }
 
+/// The policy's hook runs first, and then the layer's.
 type Hooks<Req> = (Option<HookFuture<Parts>>, Option<HookFuture<Req>>);
 
 partial_debug!(PlainExchange<Req, C, H>);
 
 impl<Req: Clone, C, H> PlainExchange<Req, C, H> {
     #[inline]
-    pub(crate) fn new(route: Arc<Route>, request: &Req, plain: Plain<C, H>) -> Self {
+    pub(crate) fn new(
+        route: Arc<Route>,
+        options: Option<Options>,
+        request: &Req,
+        plain: Plain<C, H>,
+    ) -> Self {
         Self {
-            request: route.resends.then(|| request.clone()),
+            request: (route.resends || route.until.is_some()).then(|| request.clone()),
             route,
             plain,
             cut_off: false,
-            hooks: Rare(None),
+            extras: Rare(options.map(|options| Box::new((options, None)))),
         }
     }
 }
@@ -135,11 +163,15 @@ where
         let declared = by_error.and_then(|by_error| by_error.idempotent.then_some(true));
         // By calling a result transient, the user's classifier says that a repeat is harmless.
         let (declared, classifies) = (declared.or(settings.idempotent), by_error.is_none());
+        let own = self.extras.0.as_ref().map(|extras| &extras.0);
+        let declared = own.and_then(|own| own.idempotent).or(declared);
         Facts {
-            deadline: settings.deadline,
+            deadline: own.and_then(|own| own.deadline).or(settings.deadline),
+            until: self.route.until,
+            protocol: Protocol::Plain,
             hook: if classifies { Hook::Edits } else { Hook::None },
             repeatable: declared.unwrap_or(classifies && !self.cut_off),
-            hedgeable: declared == Some(true),
+            hedgeable: declared == Some(true) && C::OVERLAPS,
             ..Facts::default()
         }
     }
@@ -147,7 +179,7 @@ where
     #[inline]
     fn classify(&self, result: &Result<Res, E>) -> (Classified, Unread) {
         let (answer, unread) = match result {
-            Ok(_) => (Answer::Value, Unread::Nothing),
+            Ok(value) => (self.plain.classifier.answer(value), Unread::Nothing),
             Err(_) => (Answer::Error(ErrorKind::Other), Unread::Head),
         };
         let verdict = self.plain.classifier.verdict(result);
@@ -185,11 +217,12 @@ where
     fn poll_edit(&mut self, previous: Attempt, cx: &mut Context<'_>) -> Poll<Edited> {
         const LOST: &str = "the policy's `before_retry` edited an HTTP head, which a plain request \
                             does not have; edit the request in `RetryLayer::before_retry`";
-        let (of_policy, of_layer) = &mut **self.hooks.0.get_or_insert_with(|| {
+        let hooks = &mut self.extras.0.get_or_insert_default().1;
+        let (of_policy, of_layer) = hooks.get_or_insert_with(|| {
             let hook = &self.route.settings().before_retry;
             let (blank, ()) = Request::new(()).into_parts();
             let of_layer = (self.request.as_ref()).and_then(|r| self.plain.hook.start(r, previous));
-            Box::new((hook.as_ref().map(|hook| hook(blank, previous)), of_layer))
+            (hook.as_ref().map(|hook| hook(blank, previous)), of_layer)
         });
         if let Some(hook) = of_policy {
             let head = ready!(hook.as_mut().poll(cx))?;
@@ -202,7 +235,7 @@ where
         if let Some(hook) = of_layer {
             self.request = Some(ready!(hook.as_mut().poll(cx))?);
         }
-        self.hooks.0 = None;
+        *hooks = None;
         Poll::Ready(Ok(None))
     }
 
@@ -211,7 +244,7 @@ where
     }
 
     fn call_off(&mut self) {
-        self.hooks.0 = None;
+        self.extras.0.iter_mut().for_each(|extras| extras.1 = None);
     }
 }
 

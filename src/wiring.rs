@@ -16,7 +16,7 @@ use crate::time::TokioClock;
 impl RetryLayer<Client> {
     /// A layer for a client: hyper, a tonic `Channel`, reqwest. It takes a [`Policy`] or [`Routes`].
     pub fn new(routes: impl Into<Routes>) -> Self {
-        Self::bind(routes.into(), settings(true), Client)
+        Self::bind(routes.into(), settings(true), Client::NEW)
     }
 }
 

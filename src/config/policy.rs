@@ -30,6 +30,12 @@ pub(crate) fn read(mut b: Builder, keys: &mut Keys<'_>) -> Result<Builder, Build
     b = keys.apply("buffer_responses", b, buffer, Builder::buffer_responses)?;
     b = keys.apply("hedge", b, |s| s.or_none(hedge), Builder::hedge)?;
     b = keys.apply("cooldown", b, Setting::flag, Builder::cooldown)?;
+    b = keys.apply(
+        "inner_layer_decides",
+        b,
+        Setting::flag,
+        Builder::inner_layer_decides,
+    )?;
     let inherited = b.settings.budget.unwrap_or_default();
     let budget = |setting: &Setting<'_>| setting.or_none(|s| budget(inherited, s));
     keys.apply("budget", b, budget, Builder::budget)

@@ -128,7 +128,10 @@ where
         if let (None, Some(began), route) = (&watch.timer, watch.began, exchange.route()) {
             let hedge = route.hedge_after(|| exchange.facts().hedgeable);
             let hedge = hedge.map(|delay| after(began, delay));
-            let due = earlier(hedge, route.settings().cutoff(began, began));
+            let due = earlier(
+                earlier(hedge, route.until),
+                route.settings().cutoff(began, began),
+            );
             let sleep = |due| route.shared.clock.sleep_until(due, SleepKind::Timeout);
             watch.timer = due.map(sleep);
         }

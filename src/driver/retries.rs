@@ -48,9 +48,9 @@ pub(super) enum Stage<F, T> {
 
 impl<F, T> Running<F, T> {
     /// A hedge would make an inner layer start its retries over, or go against a hint in a head.
-    pub(super) fn rules_out_hedge(&self) -> bool {
+    pub(super) fn rules_out_hedge(&self, route: &Route) -> bool {
         let has_hint = |head: &Classified| head.refused || !head.hint.is_zero();
-        self.inside.is_retrying()
+        (self.inside.is_retrying() && route.settings().inner_layer_decides)
             || matches!(&self.stage, Stage::Received(r) if has_hint(&r.classified))
     }
 }

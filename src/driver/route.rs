@@ -49,6 +49,10 @@ pub(crate) struct Route {
     pub shared: Shared,
     pub ledger: Ledger,
     pub endpoints: Option<Arc<Endpoints>>,
+    /// The hard limit of the one request that this route was made for.
+    pub until: Option<Instant>,
+    /// Whether a cooldown or that limit may keep a first attempt from going out.
+    holds_back: bool,
     observers: Arc<[Arc<dyn Observer>]>,
     latency: Option<Arc<Latency>>,
     /// The latencies at the percentiles that requests have asked for in policies of their own.
@@ -58,7 +62,7 @@ pub(crate) struct Route {
     /// Whether a request may have to be sent later or again, and so must be kept.
     pub resends: bool,
     /// Whether a timeout, a stall or a hedge may interrupt a first attempt.
-    pub(super) interrupts: bool,
+    pub interrupts: bool,
     /// Whether anything depends on when the first attempt began.
     pub(super) is_timed: bool,
 }
@@ -82,6 +86,8 @@ impl Route {
             override_latencies: Mutex::default(),
             resends: settings.max_attempts > 1 || settings.cooldown,
             endpoints: None,
+            until: None,
+            holds_back: settings.cooldown,
             interrupts,
             latency,
             name,
@@ -91,11 +97,15 @@ impl Route {
         }
     }
 
-    /// This route under another policy, for one request.
-    pub(crate) fn overridden(&self, policy: Policy) -> Self {
+    /// This route under another policy or a hard limit, for one request.
+    pub(crate) fn overridden(&self, policy: Policy, until: Option<Instant>) -> Self {
         let (name, shared) = (self.name.clone(), self.shared.clone());
         let mut route = Self::new(name, policy, shared, self.observers.clone());
         route.endpoints.clone_from(&self.endpoints);
+        if until.is_some() {
+            (route.until, route.holds_back) = (until, true);
+            (route.interrupts, route.is_timed) = (true, true);
+        }
         match (percentile(&route.policy), &mut route.latency) {
             (wanted, latency) if wanted == percentile(&self.policy) => {
                 latency.clone_from(&self.latency)
@@ -127,12 +137,22 @@ impl Route {
         !self.observers.is_empty()
     }
 
-    /// Whether a first attempt may go out now, without waiting for a cooldown.
+    /// Whether a first attempt may go out now.
     #[inline]
     pub(crate) fn admits_first(&self, to: Destination) -> bool {
+        !self.holds_back || self.asks_for_first(to)
+    }
+
+    fn asks_for_first(&self, to: Destination) -> bool {
         let ask =
             |permit: &mut _| (self.ledger).admit(to, Ask::First, permit, Waker::noop(), self.now());
-        !self.ledger.cooldown || ask(&mut Permit::default()) == Admission::Granted
+        self.has_time()
+            && (!self.ledger.cooldown || ask(&mut Permit::default()) == Admission::Granted)
+    }
+
+    /// Whether the hard limit, if there is one, is still to come.
+    pub(crate) fn has_time(&self) -> bool {
+        self.until.is_none_or(|until| self.now() < until)
     }
 
     /// How long after an attempt its hedge starts, if the route hedges and the request `may` be.

@@ -8,7 +8,7 @@ use tower::Service;
 
 use super::exchange::{Abort, Exchange, Received};
 use super::nesting::{self, Inside, Retrying};
-use super::retries::{Retries, Running, Stage};
+use super::retries::{Retries, Stage};
 use super::trip::Trip;
 use crate::destination::{Admission, Ask, Destination, Ending, Permit};
 use crate::machine::{Classified, Step};
@@ -111,7 +111,12 @@ where
                 let delay = own.machine.on_edited(self.now, to, draw);
                 self.announce(delay);
             }
-            Step::Admit(_) if own.running.iter().any(Running::rules_out_hedge) => {
+            Step::Admit(_)
+                if own
+                    .running
+                    .iter()
+                    .any(|running| running.rules_out_hedge(&own.route)) =>
+            {
                 return Poll::Ready(Err((StopReason::InnerLayer, None)));
             }
             Step::Admit(mut ask) => {
@@ -322,7 +327,8 @@ where
         let (own, target) = (&mut *self.own, self.exchange.target());
         own.told_finished = true;
         own.drop_attempts(target);
-        let report = own.report(reason);
+        let mut report = own.report(reason);
+        report.protocol = self.exchange.facts().protocol;
         own.route.emit(target, EventKind::Finished(&report));
         if report.is_final() {
             nesting::note_giving_up();

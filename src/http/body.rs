@@ -1,9 +1,11 @@
+use std::any::Any;
 use std::pin::Pin;
 use std::sync::PoisonError;
 use std::task::{Context, Poll};
 
 use bytes::{Buf, Bytes};
 use http_body::{Frame, SizeHint};
+use http_body_util::Full;
 
 use super::replay::{Reader, Source};
 use crate::report::BoxError;
@@ -39,7 +41,8 @@ impl Body {
         Self(Kind::Memory(Bytes::new()))
     }
 
-    /// Any body, as a stream. Its size hint and trailers are kept.
+    /// Any body, with its size hint and trailers. A `Full<Bytes>` or a `String` stays in memory, and
+    /// any other counts as a stream.
     pub fn wrap<B>(body: B) -> Self
     where
         B: http_body::Body + Send + 'static,
@@ -48,7 +51,18 @@ impl Body {
         if body.is_end_stream() {
             return Self::empty();
         }
-        Self(Kind::Stream(Mutex::new(Box::pin(Erased { body }))))
+        let mut body = Some(body);
+        let any: &mut dyn Any = &mut body;
+        let own = any.downcast_mut::<Option<Self>>().and_then(Option::take);
+        let text = any.downcast_mut::<Option<String>>().and_then(Option::take);
+        let full = any
+            .downcast_mut::<Option<Full<Bytes>>>()
+            .and_then(Option::take);
+        let known = own
+            .or(text.map(Self::from))
+            .or(full.and_then(Full::into_inner).map(Self::from));
+        let stream = |body| Self(Kind::Stream(Mutex::new(Box::pin(Erased { body }))));
+        known.or(body.map(stream)).unwrap_or_default()
     }
 
     pub(super) fn into_source(self) -> Source {

@@ -3,13 +3,13 @@ use std::fmt;
 use std::sync::OnceLock;
 
 use super::idle::stalled;
-use crate::report::{BoxError, Error, ErrorKind, Report};
+use crate::report::{BoxError, Error, ErrorKind, Report, StopReason};
 use crate::sync::{Mutex, lock};
 
 /// Why a body ends early.
 pub(crate) enum Fault<E> {
     Inner(E),
-    Stalled,
+    Stalled(StopReason),
     Truncated,
 }
 
@@ -31,10 +31,13 @@ impl<E> BodyError<E> {
     /// The error of a body that cannot be resumed, whose response had this `report`.
     pub(super) fn new(fault: Fault<E>, report: Report) -> Self {
         let (report, inner) = match fault {
-            Fault::Inner(inner) => (report.broken(ErrorKind::ResponseBody), Some(inner)),
-            Fault::Stalled => {
+            Fault::Inner(inner) => (
+                report.broken(ErrorKind::ResponseBody, StopReason::NotResumable),
+                Some(inner),
+            ),
+            Fault::Stalled(reason) => {
                 return Self::of(Error::new(
-                    report.broken(ErrorKind::Timeout),
+                    report.broken(ErrorKind::Timeout, reason),
                     Some(stalled()),
                 ));
             }

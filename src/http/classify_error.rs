@@ -2,6 +2,7 @@
 
 use std::error::Error as StdError;
 use std::io;
+use std::time::Duration;
 
 use super::classify_response::{by_grpc_code, by_status};
 use super::libraries::{Finding, Libraries};
@@ -69,7 +70,8 @@ pub(crate) fn reclassify_error(
 ) -> Classified {
     let classifier = settings.classify_error.as_deref();
     if let Some(verdict) = classifier.and_then(|classify| classify(error)) {
-        (result.verdict, result.elsewhere) = (verdict, None);
+        let (verdict, hint) = verdict.split();
+        (result.verdict, result.hint, result.elsewhere) = (verdict, hint.max(result.hint), None);
         result.healthy &= !verdict.is_transient();
     }
     result
@@ -86,7 +88,7 @@ fn recognise(
     let mut wrapped = false;
     // What the error is if no deeper cause says better, and whether it is transient.
     let mut found = (ErrorKind::Other, true);
-    let mut grpc_code = grpc::UNAVAILABLE;
+    let (mut grpc_code, mut hints) = (grpc::UNAVAILABLE, (Duration::ZERO, false));
     let mut chain = causes(error).peekable();
     while let Some(cause) = chain.next() {
         if let Some(inner) = cause.downcast_ref::<Error>() {
@@ -118,7 +120,15 @@ fn recognise(
             Finding::Connected if connecting => {}
             Finding::Connected => (connected, found) = (true, (ErrorKind::Reset, true)),
             Finding::PermanentUnlessCaused(kind) => (wrapped, found) = (true, (kind, false)),
-            Finding::Status(status) => return by_status(settings, status),
+            Finding::Hints { hint, refused } => hints = (hint, refused),
+            Finding::Status(status) => {
+                let (hint, refused) = hints;
+                return Classified {
+                    hint,
+                    refused,
+                    ..by_status(settings, status)
+                };
+            }
             Finding::Grpc(code) => return by_grpc_code(settings, code),
             // hyper also gives a GOAWAY to a request that it has just queued and will still send,
             // but then it drops the body without polling it.

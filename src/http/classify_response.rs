@@ -45,14 +45,6 @@ pub(super) fn by_head(
     }
 }
 
-/// Whether the policy may want more of a response than [`by_head`] looks at.
-#[inline]
-pub(super) fn looks_further(settings: &Settings) -> bool {
-    settings.classify_response.is_some()
-        || settings.classify_body.is_some()
-        || settings.buffer_responses.is_some()
-}
-
 /// Asks the user's classifiers and buffers a success. The body is read only if `reads_body`.
 pub(super) fn poll_further<R: Body<Data = Bytes>>(
     settings: &Settings,

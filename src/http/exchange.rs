@@ -5,11 +5,11 @@ use std::task::{Context, Poll};
 use http::{Request, Response};
 
 use super::classify_error::classify_error;
-use super::classify_response::{by_head, looks_further, poll_further};
+use super::classify_response::{by_head, poll_further};
 use super::idle::Idle;
+use super::keeper::Keeper;
 use super::kept_request::{KeptRequest, Options};
 use super::libraries::Inner;
-use super::request_body::RequestBody;
 use super::response_body::ResponseBody;
 use super::route::HttpRoute;
 use super::trace::Trace;
@@ -18,7 +18,7 @@ use super::{grpc, hint};
 use crate::destination::Destination;
 use crate::driver::{Abort, Edited, Exchange, Received, Route, Trip, Unread};
 use crate::machine::{Classified, Facts, Hook, Sending};
-use crate::report::{Answer, Attempt, ErrorKind, Report, Role, Target, Verdict};
+use crate::report::{Answer, Attempt, ErrorKind, Protocol, Report, Role, Target, Verdict};
 
 /// The part of a [`ResponseFuture`](crate::ResponseFuture) that keeps an HTTP request with a body of
 /// type `B`. `P` is the layer's marker, and `W` is `reqwest::Client` for reqwest's types.
@@ -29,19 +29,17 @@ pub struct HttpExchange<B, P, W = ()> {
 
 partial_debug!(HttpExchange<B, P, W>);
 
-impl<B: RequestBody, P, W> HttpExchange<B, P, W> {
+impl<B, P, W> HttpExchange<B, P, W> {
     #[inline(always)]
     pub(crate) fn new(
         request: &mut Request<B>,
         route: Arc<HttpRoute>,
         options: Option<Options>,
-        inner: Inner,
+        inner: (Inner, impl Keeper<B>),
     ) -> Self {
         Self::of(KeptRequest::new(request, route, options, inner))
     }
-}
 
-impl<B, P, W> HttpExchange<B, P, W> {
     #[inline(always)]
     pub(super) fn of(request: KeptRequest<B>) -> Self {
         let marker = PhantomData;
@@ -64,6 +62,12 @@ impl<B, P, W, Res: Wire<B>, E> Exchange<Res, E> for HttpExchange<B, P, W> {
         let request = &self.request;
         Facts {
             deadline: request.deadline(),
+            until: request.route.core.until,
+            protocol: if request.grpc {
+                Protocol::Grpc
+            } else {
+                Protocol::Http
+            },
             hook: match (&request.route.settings().before_retry, request.inner) {
                 (None, _) => Hook::None,
                 (Some(_), Inner::Handlers) => Hook::Edits,
@@ -120,8 +124,7 @@ impl<B, P, W, Res: Wire<B>, E> Exchange<Res, E> for HttpExchange<B, P, W> {
                 Unread::Nothing,
             );
         }
-        match looks_further(settings) || settings.idle_timeout.is_some() || request.trip().is_some()
-        {
+        match request.route.examines {
             true => (look, Unread::Head),
             false => (look, Unread::Nothing),
         }
@@ -142,13 +145,12 @@ impl<B, P, W, Res: Wire<B>, E> Exchange<Res, E> for HttpExchange<B, P, W> {
     ) -> Poll<()> {
         let upload = self.request.unwatch(number);
         let (request, route) = (&self.request, &*self.request.route);
-        if let (Ok(response), Unread::Head, Some(limit)) = (
-            &mut received.result,
-            received.unread,
-            route.idle_timeout(request.inner),
-        ) {
-            let new = || Idle::new(limit, &route.core.shared.clock);
-            response.body_mut().watch(upload.unwrap_or_else(new));
+        if let (Ok(response), Unread::Head) = (&mut received.result, received.unread)
+            && request.inner != Inner::Handlers
+            && let Some(idle) =
+                upload.or_else(|| Idle::of_body(route.settings().idle_timeout, &route.core))
+        {
+            response.body_mut().watch(idle);
         }
         let mut progress = Poll::Ready(());
         if received.unread != Unread::Nothing {

@@ -105,16 +105,19 @@ pub(crate) fn deadline(head: &Head) -> Option<Duration> {
     timeout::parse(head.header(TIMEOUT.as_str())?)
 }
 
+/// The same, from the headers of one attempt.
+pub(crate) fn time_left(headers: &HeaderMap) -> Option<Duration> {
+    timeout::parse(headers.get(TIMEOUT)?.as_bytes())
+}
+
 /// Updates the headers that differ between attempts.
 pub(crate) fn stamp(headers: &mut HeaderMap, sending: &Sending) {
     // A map that is full goes out as it is.
     if sending.attempt.number > 1 {
         let _ = headers.try_insert(PREVIOUS_ATTEMPTS, (sending.attempt.number - 1).into());
     }
-    let whole = headers
-        .get(TIMEOUT)
-        .and_then(|value| timeout::parse(value.as_bytes()));
-    let left = whole.map(|whole| timeout::format(whole.saturating_sub(sending.elapsed)));
+    let left =
+        time_left(headers).map(|whole| timeout::format(whole.saturating_sub(sending.elapsed)));
     if let Some(Ok(left)) = left.map(HeaderValue::try_from) {
         let _ = headers.try_insert(TIMEOUT, left);
     }

@@ -9,7 +9,6 @@ use http_body::Body;
 use super::exchange::HttpExchange;
 use super::libraries::Inner;
 use super::reported;
-use super::request_body::KeptBody;
 use super::response_body::ResponseBody;
 use super::wire::Wire;
 use crate::driver::{Handover, Rest};
@@ -87,6 +86,19 @@ impl<B, P, W> HttpExchange<B, P, W> {
                 }
             }
         }
+        // A generated client keeps nothing of a failed reply but its status. It does keep an error that
+        // has a status among its causes, so this is how the report reaches its caller.
+        let is_telling = report.attempts() > 1 || report.stop_reason() != StopReason::Permanent;
+        if let (Ok(response), Some(extensions)) = (&result, request.head.extensions())
+            && (request.grpc && is_telling && request.inner != Inner::Handlers)
+            && report.stop_reason() != StopReason::Succeeded
+            && let Some(status) = (layer.libraries.grpc_status)(extensions, response.headers())
+        {
+            let report = response.extensions().get().unwrap_or(report);
+            let mut error = Error::new(report.clone(), Some(status));
+            error.0.grpc = true;
+            return Err(error);
+        }
         result
     }
 }
@@ -106,7 +118,7 @@ impl<B, P, W> HttpExchange<B, P, W> {
     pub(crate) fn may_resume(&self) -> bool {
         let (request, settings) = (&self.request, self.request.route.settings());
         (settings.resume && settings.max_attempts > 1)
-            && (request.repeatable && matches!(request.body, KeptBody::Shared(..)))
+            && (request.repeatable && request.body.is_in_memory())
             && request.head.method() == Some("GET")
     }
 

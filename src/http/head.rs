@@ -86,6 +86,10 @@ impl Head {
         authority.filter(|authority| !authority.is_empty())
     }
 
+    pub(crate) fn extensions(&self) -> Option<&Extensions> {
+        Some(&self.0.as_ref()?.extensions)
+    }
+
     pub(crate) fn header(&self, name: &str) -> Option<&[u8]> {
         let mut headers = self.pairs().skip(2);
         Some(headers.find(|pair| pair.name == name.as_bytes())?.value)

@@ -21,7 +21,7 @@ const QUOTAS: [(&str, &str); 3] = [
 pub(crate) fn read(headers: &HeaderMap, wall: SystemTime, result: &mut Classified) {
     let mut verdicts = SHOULD_RETRY.into_iter().flat_map(|n| texts(headers, n));
     result.refused = verdicts.any(|value| value.eq_ignore_ascii_case("false"));
-    result.hint = wait(headers, wall).unwrap_or_default();
+    result.hint = wait(headers, wall).unwrap_or_default().max(result.hint);
 }
 
 /// Tells the receiver not to retry, unless a hint invites it to.

@@ -10,6 +10,7 @@ use bytes::Bytes;
 use http_body::{Frame, SizeHint};
 
 use super::body::Body;
+use crate::driver::Route;
 use crate::report::BoxError;
 use crate::sync::{Mutex, lock, unlocked};
 use crate::time::{Clock, Sleep, SleepKind, after};
@@ -19,13 +20,15 @@ const SLICE: usize = 64 * 1024;
 
 /// The error of a body that has stalled.
 pub(crate) fn stalled() -> BoxError {
-    let text = "the response's body stalled: nothing arrived within the `idle_timeout`";
+    let text = "the response's body did not arrive within its `idle_timeout` or its caller's limit";
     io::Error::new(io::ErrorKind::TimedOut, text).into()
 }
 
 /// The timer of one attempt's upload and response body.
 pub(crate) struct Idle {
     limit: Duration,
+    /// The caller's hard limit, which ends a body even if it moves.
+    until: Option<Instant>,
     clock: Arc<dyn Clock>,
     /// Since when the response has been waited for.
     since: Option<Instant>,
@@ -45,10 +48,17 @@ enum Upload {
 }
 
 impl Idle {
-    pub(crate) fn new(limit: Duration, clock: &Arc<dyn Clock>) -> Self {
+    /// The timer of a response body, unless there is neither a `limit` nor a hard one.
+    pub(crate) fn of_body(limit: Option<Duration>, route: &Route) -> Option<Self> {
+        let limit = limit.or(route.until.map(|_| Duration::MAX))?;
+        Some(Self::new(limit, route))
+    }
+
+    pub(super) fn new(limit: Duration, route: &Route) -> Self {
         Self {
             limit,
-            clock: clock.clone(),
+            until: route.until,
+            clock: route.shared.clock.clone(),
             since: None,
             sleep: Mutex::default(),
             upload: None,
@@ -56,11 +66,11 @@ impl Idle {
     }
 
     /// A timer for an attempt that uploads `body`, and the body to send in its place.
-    pub(super) fn of_upload(limit: Duration, clock: &Arc<dyn Clock>, body: Body) -> (Self, Body) {
+    pub(super) fn of_upload(limit: Duration, route: &Route, body: Body) -> (Self, Body) {
         let state = Arc::new(Mutex::new(Upload::Unbegun));
-        let mut idle = Self::new(limit, clock);
+        let mut idle = Self::new(limit, route);
         idle.upload = Some(state.clone());
-        let (clock, rest) = (clock.clone(), Bytes::new());
+        let (clock, rest) = (idle.clock.clone(), Bytes::new());
         (
             idle,
             Body::wrap(Watched {
@@ -80,6 +90,10 @@ impl Idle {
             return Poll::Pending;
         }
         self.poll(cx)
+    }
+
+    pub(super) fn is_out_of_time(&self) -> bool {
+        self.until.is_some_and(|until| until <= self.clock.now())
     }
 
     /// Stops the time until a body is next waited for.
@@ -127,7 +141,8 @@ impl Idle {
             Some(Upload::Unbegun | Upload::WaitsForSource) => self.clock.now(),
             Some(Upload::WaitsForPeer(at) | Upload::Ended(at)) => at.max(since),
         };
-        after(moved, self.limit)
+        let due = after(moved, self.limit);
+        self.until.map_or(due, |until| until.min(due))
     }
 
     fn upload(&self) -> Option<Upload> {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
+use bytes::Bytes;
 use http::request::Parts;
 use http::{HeaderName, HeaderValue, Request};
 
@@ -12,11 +13,12 @@ use super::body::Body;
 use super::classify_error::{Evidence, Sends};
 use super::head::{Head, host_of};
 use super::idle::Idle;
+use super::keeper::Keeper;
 use super::libraries::Inner;
-use super::request_body::{BodyFactory, KeptBody, RequestBody};
+use super::request_body::{BodyFactory, KeptBody};
 use super::route::HttpRoute;
 use super::trace::{Guard, Trace};
-use super::{classify_response, grpc, safety};
+use super::{deadline, grpc, safety};
 use crate::destination::Destination;
 use crate::driver::{Abort, Edited, Trip};
 use crate::machine::Sending;
@@ -88,12 +90,10 @@ const BUFFERED: usize = 256 * 1024;
 /// A factory for a long body in memory, which goes out as a stream so that a stall shows. reqwest
 /// cannot follow a redirect with a stream, and a layer around it may need the bytes to sign them.
 #[cold]
-fn slicing<B: RequestBody>(body: &mut B, route: &HttpRoute, inner: Inner) -> Option<BodyFactory> {
+fn slicing(bytes: Option<Bytes>, route: &HttpRoute, inner: Inner) -> Option<BodyFactory> {
     let needs_bytes =
         matches!(inner, Inner::Reqwest | Inner::ReqwestStack) && !route.is_watchable(inner);
-    let bytes = body
-        .bytes()
-        .filter(|bytes| bytes.len() > BUFFERED && !needs_bytes)?;
+    let bytes = bytes.filter(|bytes| bytes.len() > BUFFERED && !needs_bytes)?;
     Some(Arc::new(move || Ok(bytes.clone().into())))
 }
 
@@ -108,7 +108,7 @@ fn watch_upload(
     let Some(limit) = route.idle_timeout(inner) else {
         return body;
     };
-    let (idle, body) = Idle::of_upload(limit, &route.core.shared.clock, body);
+    let (idle, body) = Idle::of_upload(limit, &route.core, body);
     extras.0.get_or_insert_default().stalls.push((number, idle));
     body
 }
@@ -133,23 +133,23 @@ pub(super) struct KeptRequest<B> {
     outlived_request: bool,
 }
 
-impl<B: RequestBody> KeptRequest<B> {
+impl<B> KeptRequest<B> {
     /// Readies `request` for its first attempt, and keeps as much of it as the policy needs.
     #[inline(always)]
     pub(super) fn new(
         request: &mut Request<B>,
         route: Arc<HttpRoute>,
         options: Option<Options>,
-        inner: Inner,
+        (inner, keeper): (Inner, impl Keeper<B>),
     ) -> Self {
         let settings = route.settings();
         let generated_key = settings.generate_key
             && safety::generate_key(&request.method().clone(), request.headers_mut());
-        let (resends, grpc) = (route.core.resends, grpc::is_call(request));
-        let copies = resends
-            || grpc
-            || route.addresses.is_some()
-            || classify_response::looks_further(settings);
+        let (resends, grpc) = (
+            route.core.resends || route.core.until.is_some(),
+            grpc::is_call(request),
+        );
+        let copies = resends || grpc || route.examines;
         let head = copies.then(|| Head::copy(request));
         let own = options.as_ref().and_then(|own| own.idempotent);
         let (method, headers) = (request.method(), request.headers());
@@ -170,21 +170,32 @@ impl<B: RequestBody> KeptRequest<B> {
             let is_keyed = own.is_none() && !route.is_idempotent(request.method(), grpc);
             (extras.0.get_or_insert_default()).begin_trip(request, &route, inner, is_keyed);
         }
+        if inner == Inner::Handlers && (grpc || route.core.interrupts) {
+            let carried = deadline::carried(request.headers(), grpc);
+            deadline::attach(
+                &route.core,
+                Duration::ZERO,
+                carried,
+                request.extensions_mut(),
+            );
+        }
         let watches = route.idle_timeout(inner).is_some();
         let guard = Guard::new(repeatable, || route.is_watchable(inner), &mut trace);
         let sliced = watches
-            .then(|| slicing(request.body_mut(), &route, inner))
+            .then(|| slicing(keeper.bytes(request.body_mut()), &route, inner))
             .flatten();
         let shared = sliced
             .is_none()
-            .then(|| KeptBody::share(request.body_mut(), guard));
+            .then(|| keeper.share(request.body_mut(), guard));
         let body = match shared.flatten() {
             Some(shared) => shared,
             None if resends || watches => {
                 let factory = sliced.or_else(|| extras.0.as_ref()?.options.factory.clone());
                 let charge = route.charge_for_recording(inner, repeatable, factory.is_some());
                 let watch = |body| watch_upload(&mut extras, &route, inner, 1, body);
-                KeptBody::record(request.body_mut(), charge, factory, watch)
+                (keeper.take_stream(request.body_mut())).map_or(KeptBody::Nothing, |stream| {
+                    KeptBody::record(request.body_mut(), stream, charge, factory, watch)
+                })
             }
             None => KeptBody::Nothing,
         };
@@ -245,14 +256,18 @@ impl<B> KeptRequest<B> {
     #[inline(always)]
     pub(super) fn admit_first(&mut self, to: &mut Destination) -> bool {
         let route = &self.route.core;
+        // A body that could not be kept would be lost in a wait for a cooldown.
+        let admits = |to| {
+            route.admits_first(to) || (matches!(self.body, KeptBody::Nothing) && route.has_time())
+        };
         let Some(extras) = &mut self.extras.0 else {
-            return route.admits_first(*to);
+            return admits(*to);
         };
         *to = extras
             .trip
             .as_ref()
             .map_or(*to, |trip| trip.place().destination);
-        let is_admitted = extras.obstacle.is_none() && route.admits_first(*to);
+        let is_admitted = extras.obstacle.is_none() && admits(*to);
         if let Some(trip) = extras.trip.as_mut().filter(|_| is_admitted) {
             trip.begin(1, route.now());
         }
@@ -330,6 +345,15 @@ impl<B> KeptRequest<B> {
         if self.grpc {
             grpc::stamp(&mut head.headers, sending);
         }
+        if self.inner == Inner::Handlers {
+            let carried = deadline::carried(&head.headers, self.grpc);
+            deadline::attach(
+                &self.route.core,
+                sending.elapsed,
+                carried,
+                &mut head.extensions,
+            );
+        }
         let number = sending.attempt.number;
         self.unsettled = self.unsettled.saturating_add(u8::from(number > 1));
         self.outlived_request = false;
@@ -343,9 +367,7 @@ impl<B> KeptRequest<B> {
         if let Some(extras) = &mut self.extras.0
             && let Some(Some(limit)) = extras.resume
         {
-            extras
-                .stalls
-                .push((number, Idle::new(limit, &route.core.shared.clock)));
+            extras.stalls.push((number, Idle::new(limit, &route.core)));
         }
         let watch = |body| watch_upload(&mut self.extras, route, inner, number, body);
         Some(Request::from_parts(

@@ -2,8 +2,9 @@
 //! naming their types.
 
 use std::error::Error as StdError;
+use std::time::Duration;
 
-use http::Extensions;
+use http::{Extensions, HeaderMap};
 
 use super::trace::WatchConnection;
 use crate::report::{BoxError, ErrorKind};
@@ -17,6 +18,8 @@ pub(crate) struct Libraries {
     pub original_path: fn(&Extensions) -> Option<&str>,
     /// An error that a gRPC client will read as a timeout.
     pub grpc_timeout: fn() -> Option<BoxError>,
+    /// The status in a reply's headers as such an error, if the request's extensions show a generated client.
+    pub grpc_status: fn(&Extensions, &HeaderMap) -> Option<BoxError>,
 }
 
 /// What a layer is wrapped around.
@@ -61,6 +64,11 @@ pub(crate) enum Finding {
     Status(u16),
     /// So was a reply with this gRPC code.
     Grpc(u8),
+    /// The response that the causes below stand for had these hints.
+    Hints {
+        hint: Duration,
+        refused: bool,
+    },
     /// A gRPC client made this error from the causes below.
     FromGrpc,
 }

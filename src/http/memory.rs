@@ -59,6 +59,10 @@ impl Charge {
         self
     }
 
+    pub(crate) fn allows_nothing(&self) -> bool {
+        self.limit == 0
+    }
+
     pub(crate) fn memory(&self) -> &Arc<Memory> {
         &self.memory
     }

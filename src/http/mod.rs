@@ -4,8 +4,10 @@
 mod address;
 mod body;
 mod body_error;
+mod boxed;
 mod classify_error;
 mod classify_response;
+mod deadline;
 mod error_text;
 mod exchange;
 mod grpc;
@@ -14,6 +16,7 @@ mod handover;
 mod head;
 mod hint;
 mod idle;
+mod keeper;
 mod kept_request;
 mod libraries;
 mod memory;
@@ -32,10 +35,13 @@ pub(crate) use address::Address;
 pub use body::Body;
 pub use body_error::BodyError;
 pub(crate) use classify_error::{Evidence, classify_error, reclassify_error};
+pub use deadline::Deadline;
 pub use exchange::HttpExchange;
 pub(crate) use handover::Unresumed;
 pub(crate) use head::host_of;
 pub(crate) use idle::{Idle, stalled};
+pub(crate) use keeper::Keeper;
+pub use keeper::{BodyFn, KeepsBody};
 pub(crate) use kept_request::Options;
 pub(crate) use libraries::{Inner, Libraries};
 pub(crate) use memory::Memory;
@@ -49,6 +55,7 @@ pub(crate) use wire::{Source, Wire};
 pub(crate) use {
     address::names_a_credential,
     error_text::recognise as recognise_text,
+    hint::read as read_hints,
     libraries::Finding,
     request_body::{Rebuild, Repeat, boxed_body},
     trace::{Connection, Guard},

@@ -12,6 +12,7 @@ use http_body::{Body, Frame, SizeHint};
 use super::body_error::Fault;
 use super::idle::Idle;
 use super::memory::{Charge, Memory};
+use crate::report::StopReason;
 
 /// How much of a failed response is read while its request waits.
 const DRAIN_LIMIT: usize = 64 * 1024;
@@ -162,8 +163,12 @@ impl<B: Body<Data = Bytes>> Prefixed<B> {
         };
         let polled = rest.as_mut().poll_frame(cx);
         if (self.idle.as_mut()).is_some_and(|idle| idle.has_stalled(&polled, cx)) {
+            let reason = match self.idle.as_ref().is_some_and(Idle::is_out_of_time) {
+                true => StopReason::CallerDeadline,
+                false => StopReason::NotResumable,
+            };
             self.rest = None;
-            return Poll::Ready(Some(Err(Fault::Stalled)));
+            return Poll::Ready(Some(Err(Fault::Stalled(reason))));
         }
         polled.map_err(Fault::Inner)
     }

@@ -17,21 +17,21 @@ pub(super) fn attach<B>(response: &mut Response<B>, report: &Report) {
     }
 }
 
-impl Error {
-    /// What a gateway answers in place of the missing response: an empty 504 after a timeout, and
-    /// an empty 502 otherwise. A gRPC call gets `DEADLINE_EXCEEDED` or `UNAVAILABLE` instead. It
-    /// carries the report, and the layer's exhaustion marker.
-    pub fn into_response<B: Default>(self) -> Response<B> {
-        let (mut response, is_grpc) = (Response::new(B::default()), self.0.grpc);
-        match (is_grpc, self.is_timeout()) {
+/// What a gateway answers in place of the missing response: an empty 504 after a timeout, and
+/// an empty 502 otherwise. A gRPC call gets `DEADLINE_EXCEEDED` or `UNAVAILABLE` instead. It
+/// carries the report, and the layer's exhaustion marker.
+impl<B: Default> From<Error> for Response<B> {
+    fn from(error: Error) -> Self {
+        let (mut response, is_grpc) = (Response::new(B::default()), error.0.grpc);
+        match (is_grpc, error.is_timeout()) {
             (true, timed_out) => *response.headers_mut() = grpc::failure_headers(timed_out),
             (false, true) => *response.status_mut() = StatusCode::GATEWAY_TIMEOUT,
             (false, false) => *response.status_mut() = StatusCode::BAD_GATEWAY,
         }
-        if self.0.marked {
+        if error.0.marked {
             mark_exhausted(response.headers_mut(), is_grpc);
         }
-        response.extensions_mut().insert(self.report().clone());
+        response.extensions_mut().insert(error.report().clone());
         response
     }
 }

@@ -2,7 +2,6 @@ use std::mem::take;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use http_body_util::combinators::{BoxBody, UnsyncBoxBody};
 use http_body_util::{Empty, Full};
 
 use super::body::{Body, Kind};
@@ -19,9 +18,10 @@ pub(crate) type BodyFactory = Arc<dyn Fn() -> Result<Body, BoxError> + Send + Sy
 
 /// A request body type that the layer can build again for each attempt.
 ///
-/// It is implemented for `Full`, `Empty`, `String`, boxed bodies with a boxed error, [`Body`] and,
+/// It is implemented for `Full`, `Empty`, `String`, boxed bodies, [`Body`] and,
 /// with their features, the bodies of axum, reqwest and tonic. Any other goes through
-/// [`Body::wrap`]. It cannot be implemented outside this crate.
+/// [`Body::wrap`], [`clone_body`](crate::RetryLayer::clone_body) or
+/// [`rebuild_body`](crate::RetryLayer::rebuild_body). It cannot be implemented outside this crate.
 ///
 /// ```compile_fail,E0277
 /// struct Mine;
@@ -31,6 +31,7 @@ pub(crate) type BodyFactory = Arc<dyn Fn() -> Result<Body, BoxError> + Send + Sy
     message = "`{Self}` is not a request body that can be sent again",
     label = "this body cannot be rebuilt for a retry",
     note = "make the inner service take `tower_reprise::Body`, and send `request.map(tower_reprise::Body::wrap)`",
+    note = "if another crate fixes the type, give the layer a function: `.clone_body(..)` or `.rebuild_body(..)`",
     note = "for the body type of axum, reqwest or tonic, turn on the tower-reprise feature of that name"
 )]
 #[allow(private_bounds, reason = "this seals the trait")]
@@ -69,6 +70,7 @@ macro_rules! in_memory {
 in_memory!([D: Clone] Full<D>, [D] Empty<D>, [] String);
 
 /// Implements [`Repeat`] for a boxed body, which hides whether it is in memory unless it is empty.
+#[allow(unused_macros, reason = "the features decide whether it is used")]
 macro_rules! boxed_body {
     ($body:ty) => {
         impl $crate::http::Repeat for $body {
@@ -85,9 +87,6 @@ macro_rules! boxed_body {
 }
 
 pub(crate) use boxed_body;
-
-boxed_body!(BoxBody<Bytes, BoxError>);
-boxed_body!(UnsyncBoxBody<Bytes, BoxError>);
 
 impl Repeat for Body {
     #[inline]
@@ -118,6 +117,8 @@ impl Repeat for Body {
 pub(crate) enum KeptBody<B> {
     Nothing,
     Shared(B, fn(&mut B, Guard<'_>) -> Option<B>),
+    Cloned(B, fn(&B) -> Option<B>),
+    Empty(Rebuild<B>),
     Recorded(Box<Recorded<B>>),
 }
 
@@ -129,24 +130,15 @@ pub(crate) struct Recorded<B> {
     claimed: Option<Reader>,
 }
 
-impl<B: RequestBody> KeptBody<B> {
-    /// Keeps `body` if it is in memory, and leaves the first attempt's copy in its place.
-    #[inline(always)]
-    pub(crate) fn share(body: &mut B, guard: Guard<'_>) -> Option<Self> {
-        let first = body.share(guard)?;
-        Some(Self::Shared(std::mem::replace(body, first), B::share))
-    }
-
-    /// Starts to record `body`, and leaves the first attempt's reader in its place.
+impl<B> KeptBody<B> {
+    /// Starts to record a `stream` that was taken out of `body`, and puts the first attempt's reader there.
     pub(crate) fn record(
         body: &mut B,
+        (stream, rebuild): (Body, Rebuild<B>),
         charge: Charge,
         factory: Option<BodyFactory>,
         watch: impl FnOnce(Body) -> Body,
     ) -> Self {
-        let Some((stream, rebuild)) = body.take_stream() else {
-            return Self::Nothing;
-        };
         let (recording, reader) = Recording::new(stream.into_source(), 1, charge);
         *body = rebuild(watch(Body(Kind::Replay(reader))));
         Self::Recorded(Box::new(Recorded {
@@ -156,11 +148,16 @@ impl<B: RequestBody> KeptBody<B> {
             claimed: None,
         }))
     }
-}
 
-impl<B> KeptBody<B> {
+    pub(crate) fn is_in_memory(&self) -> bool {
+        !matches!(self, Self::Nothing | Self::Recorded(_))
+    }
+
     /// Why the body cannot be sent again, if so.
     pub(crate) fn why_lost(&self) -> Option<StopReason> {
+        if let Self::Nothing = self {
+            return Some(StopReason::BodyTooLarge);
+        }
         let remade = |why: &_| *why == StopReason::BodyTooLarge && self.has_factory();
         self.recording()?.why_lost().filter(|why| !remade(why))
     }
@@ -180,8 +177,8 @@ impl<B> KeptBody<B> {
     pub(crate) fn claim(&mut self, number: u32, role: Role) -> Result<(), Abort> {
         let recorded = match self {
             Self::Nothing => return Err((StopReason::BodyTooLarge, None)),
-            Self::Shared(..) => return Ok(()),
             Self::Recorded(recorded) => &mut **recorded,
+            _ => return Ok(()),
         };
         let replayed = recorded.recording.replay(number, role == Role::Hedge);
         let reader = match (replayed, &recorded.factory) {
@@ -204,6 +201,8 @@ impl<B> KeptBody<B> {
         match self {
             Self::Nothing => None,
             Self::Shared(body, share) => share(body, guard),
+            Self::Cloned(body, clone) => clone(body),
+            Self::Empty(rebuild) => Some(rebuild(Body::empty())),
             Self::Recorded(recorded) => {
                 let body = Body(Kind::Replay(recorded.claimed.take()?));
                 Some((recorded.rebuild)(watch(body)))

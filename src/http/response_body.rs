@@ -82,7 +82,7 @@ impl<B: Body<Data = Bytes>> ResponseBody<B> {
     /// A server's answer when it has no response. A fault in its own setup is explained in the body.
     pub(crate) fn in_place_of(error: Error) -> Response<Self> {
         let reason = error.report().stop_reason();
-        let mut response: Response<Self> = error.into_response();
+        let mut response: Response<Self> = error.into();
         if reason == StopReason::EndpointsUnusable && response.status() != StatusCode::OK {
             let (body, origin) = (Prefixed::of_bytes(reason.to_string().into()), None);
             *response.status_mut() = StatusCode::INTERNAL_SERVER_ERROR;
@@ -184,8 +184,9 @@ impl<B: Body> State<B> {
             Self::Resuming(_) => (None, None),
         };
         let report = report.unwrap_or_else(|| Report::first_try(Answer::Unanswered, None));
+        let is_truncated = matches!(fault, Fault::Truncated);
         let error = BodyError::new(fault, report);
-        if let (Some(route), StopReason::NotResumable) = (route, error.report().stop_reason()) {
+        if let Some(route) = route.filter(|_| !is_truncated) {
             (route.core).emit(Target::default(), EventKind::BodyFailed(error.report()));
         }
         error

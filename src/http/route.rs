@@ -34,9 +34,30 @@ pub(crate) struct HttpRoute {
     pub layer: HttpSettings,
     /// Those of its endpoints, if it has any. `None` among them is the request's own host.
     pub addresses: Option<Arc<[Option<Address>]>>,
+    /// Whether even a success needs more than a look at its status.
+    pub(super) examines: bool,
 }
 
 impl HttpRoute {
+    pub(crate) fn new(
+        core: Route,
+        layer: HttpSettings,
+        addresses: Option<Arc<[Option<Address>]>>,
+    ) -> Self {
+        let settings = core.settings();
+        let classifies = settings.classify_response.is_some() || settings.classify_body.is_some();
+        let watches = settings.idle_timeout.is_some() || core.until.is_some();
+        let examines =
+            classifies || watches || settings.buffer_responses.is_some() || addresses.is_some();
+        let core = Arc::new(core);
+        Self {
+            core,
+            layer,
+            addresses,
+            examines,
+        }
+    }
+
     #[inline]
     pub(crate) fn settings(&self) -> &Settings {
         self.core.settings()

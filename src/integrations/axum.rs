@@ -1,3 +1,5 @@
+use std::convert::Infallible;
+
 use axum::extract::OriginalUri;
 use axum::response::{IntoResponse, Response};
 
@@ -6,10 +8,29 @@ use crate::report::Error;
 
 boxed_body!(axum::body::Body);
 
-/// As [`Error::into_response`], so that a gateway's handler can use `?`.
+/// The response that the error converts into, so that a gateway's handler can use `?`.
 impl IntoResponse for Error {
     fn into_response(self) -> Response {
-        Self::into_response(self)
+        self.into()
+    }
+}
+
+/// Nothing implements this. It lets rustc name the fix when a client's layer is put on a `Router`.
+#[diagnostic::on_unimplemented(
+    message = "this `RetryLayer` can fail, and axum needs a layer that always answers",
+    note = "in front of handlers, use `RetryLayer::server` in place of `RetryLayer::new`"
+)]
+pub trait NeverFails {
+    /// The value that cannot exist.
+    fn never(self) -> Infallible;
+}
+
+impl From<Error> for Infallible
+where
+    for<'a> &'a Error: NeverFails,
+{
+    fn from(error: Error) -> Self {
+        error.never()
     }
 }
 

@@ -20,8 +20,10 @@ use std::sync::Arc;
 use crate::http::{Inner, Libraries};
 use crate::report::Observer;
 
+#[cfg(feature = "axum")]
+pub use self::axum::NeverFails;
 #[cfg(feature = "reqwest")]
-pub use self::reqwest::RequestBuilderExt;
+pub use self::reqwest::{RequestBuilderExt, ResponseExt, StatusError};
 
 pub(crate) static LIBRARIES: Libraries = Libraries {
     recognisers: &[
@@ -55,6 +57,10 @@ pub(crate) static LIBRARIES: Libraries = Libraries {
     grpc_timeout: tonic::timeout_error,
     #[cfg(not(feature = "tonic"))]
     grpc_timeout: || None,
+    #[cfg(feature = "tonic")]
+    grpc_status: tonic::status_error,
+    #[cfg(not(feature = "tonic"))]
+    grpc_status: |_, _| None,
 };
 
 /// Whether `name` is that of `T`, whatever its type parameters.

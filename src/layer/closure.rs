@@ -58,15 +58,16 @@ impl_future! {
 type Running<W, F, T, C, H = ()> = ResponseFuture<Work<W>, F, PlainExchange<(), C, H>, T>;
 
 #[inline]
-fn start<W: FnMut() -> F, F, T, C, H>(
-    table: &Table,
+pub(super) fn start<P, W: FnMut() -> F, F, T, C, H>(
+    layer: &RetryLayer<P>,
     mut work: W,
-    plain: Plain<C, H>,
+    plain: impl FnOnce(&Table) -> Plain<C, H>,
 ) -> Running<W, F, T, C, H> {
-    let (route, destination) = table.default();
+    let table = layer.live.load();
+    let (route, destination, options) = table.default(layer.own.as_deref());
     let first = route.admits_first(destination).then(&mut work);
-    let service = route.resends.then_some(Work(work));
-    let exchange = PlainExchange::new(route, &(), plain);
+    let service = (route.resends || first.is_none()).then_some(Work(work));
+    let exchange = PlainExchange::new(route, options, &(), plain(&table));
     ResponseFuture::new(exchange, destination, first, service)
 }
 
@@ -107,8 +108,7 @@ impl RetryLayer<Client> {
         Fut: Future<Output = Result<T, E>>,
         E: Into<BoxError>,
     {
-        let table = self.live.load();
-        start(&table, work, by_error(&table, true))
+        start(self, work, |table| by_error(table, true))
     }
 
     /// Like [`run_idempotent`](Self::run_idempotent), for a closure that must not take effect
@@ -121,8 +121,7 @@ impl RetryLayer<Client> {
         Fut: Future<Output = Result<T, E>>,
         E: Into<BoxError>,
     {
-        let table = self.live.load();
-        start(&table, work, by_error(&table, false))
+        start(self, work, |table| by_error(table, false))
     }
 }
 
@@ -137,6 +136,6 @@ impl<C, H> RetryLayer<Plain<C, H>> {
         C: Fn(&Result<T, E>) -> Verdict + Clone,
         H: PlainHook<()> + Clone,
     {
-        start(&self.live.load(), work, self.protocol.clone())
+        start(self, work, |_| self.protocol.clone())
     }
 }

@@ -7,6 +7,7 @@ mod overrides;
 mod retry_layer;
 mod service;
 mod table;
+mod typed;
 
 pub use advice::{Reusable, TakesHttp};
 pub use closure::Work;

@@ -1,12 +1,14 @@
 use std::hash::{BuildHasher, Hash};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crate::http::{Body, Options};
 use crate::policy::Policy;
 use crate::report::BoxError;
+use crate::time::earlier;
 
-/// Settings for one request. Put it in the request's extensions.
+/// Settings for one request. Put it in the request's extensions, or for a closure give it to
+/// [`RetryLayer::with_override`](crate::RetryLayer::with_override).
 ///
 /// ```
 /// use std::time::Duration;
@@ -21,6 +23,7 @@ use crate::report::BoxError;
 #[must_use]
 pub struct Override {
     pub(super) policy: Option<Policy>,
+    pub(super) until: Option<Instant>,
     pub(super) options: Options,
 }
 
@@ -48,6 +51,14 @@ impl Override {
         self
     }
 
+    /// Sets a hard limit, such as a handler's [`Deadline`](crate::Deadline). No attempt starts from
+    /// then on, not even the first, and one that is in flight is cut off, as is a client's response body.
+    /// The policy's own limits hold too. It is a time on the layer's clock.
+    pub fn until(mut self, limit: impl Into<Instant>) -> Self {
+        self.until = Some(limit.into());
+        self
+    }
+
     /// Gives the request the budget and the cooldown of `key` at its destination, so that one
     /// tenant's failures cost the others nothing. Only a hash of the key is kept.
     pub fn budget_key(mut self, key: impl Hash) -> Self {
@@ -65,7 +76,23 @@ impl Override {
         self.options.factory = Some(Arc::new(make));
         self
     }
+
+    /// These settings, and those of `other` that they leave out. The earlier hard limit holds.
+    pub(super) fn or(&self, other: &Self) -> Self {
+        let (own, others) = (self.options.clone(), other.options.clone());
+        Self {
+            policy: self.policy.clone().or(other.policy.clone()),
+            until: earlier(self.until, other.until),
+            options: Options {
+                idempotent: own.idempotent.or(others.idempotent),
+                deadline: own.deadline.or(others.deadline),
+                factory: own.factory.or(others.factory),
+                budget_key: own.budget_key.or(others.budget_key),
+            },
+        }
+    }
 }
 
 partial_debug!(Override, |own|
-    policy: own.policy, idempotent: own.options.idempotent, deadline: own.options.deadline);
+    policy: own.policy, idempotent: own.options.idempotent, deadline: own.options.deadline,
+    until: own.until);

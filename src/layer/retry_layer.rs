@@ -6,12 +6,13 @@ use tower::Layer;
 
 use super::advice::Reusable;
 use super::handle::RoutesHandle;
+use super::overrides::Override;
 use super::service::{Client, Retry};
 use super::table::{LayerSettings, Table};
 use crate::driver::Shared;
-use crate::http::{Inner, Memory};
+use crate::http::{Body, BodyFn, Inner, Memory};
 use crate::plain::Plain;
-use crate::report::{Attempt, BoxError, Event};
+use crate::report::{Attempt, BoxError, Event, Verdict};
 use crate::resume::Resuming;
 use crate::routes::Routes;
 use crate::time::{Clock, seeded};
@@ -34,17 +35,37 @@ pub struct RetryLayer<P = Client> {
     pub(super) live: Arc<ArcSwap<Table>>,
     pub(super) family: RoutesHandle,
     pub(super) protocol: P,
+    pub(super) own: Option<Arc<Override>>,
 }
 
 impl RetryLayer<Client> {
+    /// For a body type of another crate that can be cloned, as with `kube::client::Body::try_clone`. A
+    /// request whose body gives `None` is sent once.
+    #[must_use]
+    pub fn clone_body<B>(self, clone: fn(&B) -> Option<B>) -> RetryLayer<Client<BodyFn<B>>> {
+        self.with_protocol(|_| Client(BodyFn::clones(clone)))
+    }
+
+    /// For a body type of another crate that can be made from our [`Body`], as with `OctoBody::new`.
+    /// Bodies are then recorded as streams are.
+    #[must_use]
+    pub fn rebuild_body<B>(self, rebuild: fn(Body) -> B) -> RetryLayer<Client<BodyFn<B>>>
+    where
+        B: http_body::Body<Error: Into<BoxError>> + Send + 'static,
+    {
+        self.with_protocol(|_| Client(BodyFn::rebuilds(rebuild)))
+    }
+}
+
+impl<K> RetryLayer<Client<K>> {
     /// Continues the body of a GET when it breaks off or stalls, by asking for the missing range.
     /// The reader gets one unbroken body, or a correct start of it and then an error.
     ///
     /// The response needs a `Content-Length`, and a strong `ETag` or an old `Last-Modified`. The body
     /// keeps a clone of the inner service, which must therefore be `Send + 'static`.
     #[must_use]
-    pub fn resuming(self) -> RetryLayer<Resuming> {
-        self.with_protocol(|_| Resuming)
+    pub fn resuming(self) -> RetryLayer<Resuming<K>> {
+        self.with_protocol(|Client(keeper)| Resuming(keeper))
     }
 }
 
@@ -107,6 +128,34 @@ impl<P> RetryLayer<P> {
         self.change(|settings| settings.http.mark_exhausted = true)
     }
 
+    /// A clone that gives everything it runs or sends these settings, unless a request's own say
+    /// otherwise. It is cheap enough to make for each call.
+    #[must_use]
+    pub fn with_override(&self, own: Override) -> Self
+    where
+        P: Clone,
+    {
+        let own = self.merged(Some(own));
+        Self {
+            own,
+            ..self.clone()
+        }
+    }
+
+    /// A [`plain`](RetryLayer::plain) layer with this `classifier`, which shares this layer's settings,
+    /// default policy and budget. So one budget can serve services of different types.
+    #[must_use]
+    pub fn with_classifier<C, T, E>(&self, classifier: C) -> RetryLayer<Plain<C>>
+    where
+        P: Clone,
+        C: Fn(&Result<T, E>) -> Verdict + Clone,
+    {
+        (self.clone()).with_protocol(|_| Plain {
+            classifier,
+            hook: (),
+        })
+    }
+
     /// A handle that replaces the routes of this layer, its services, and every layer that was
     /// made from the same constructor call by `clone` or a setting such as `with_seed`.
     pub fn handle(&self) -> RoutesHandle {
@@ -120,12 +169,27 @@ impl<P> RetryLayer<P> {
             live,
             family,
             protocol,
+            own: None,
         }
     }
 
     /// `inner` with this layer's settings and routes, for any `protocol`.
-    pub(crate) fn wrap<S, Q>(&self, inner: S, kind: Option<Inner>, protocol: Q) -> Retry<S, Q> {
-        Retry::new(inner, kind, protocol, self.live.clone())
+    pub(crate) fn wrap<S, Q>(
+        &self,
+        inner: S,
+        kind: Option<Inner>,
+        protocol: Q,
+        own: Option<Override>,
+    ) -> Retry<S, Q> {
+        Retry::new(inner, kind, protocol, self.live.clone(), self.merged(own))
+    }
+
+    /// `own`, with what it leaves out taken from the layer's.
+    fn merged(&self, own: Option<Override>) -> Option<Arc<Override>> {
+        match (own, &self.own) {
+            (Some(own), Some(layers)) => Some(Arc::new(own.or(layers))),
+            (own, layers) => own.map(Arc::new).or(layers.clone()),
+        }
     }
 
     fn with_protocol<Q>(self, change: impl FnOnce(P) -> Q) -> RetryLayer<Q> {
@@ -133,6 +197,7 @@ impl<P> RetryLayer<P> {
             live: self.live,
             family: self.family,
             protocol: change(self.protocol),
+            own: self.own,
         }
     }
 
@@ -152,7 +217,7 @@ impl<S: Reusable, P: Clone> Layer<S> for RetryLayer<P> {
     type Service = Retry<S, P>;
 
     fn layer(&self, inner: S) -> Retry<S, P> {
-        self.wrap(inner, None, self.protocol.clone())
+        self.wrap(inner, None, self.protocol.clone(), None)
     }
 }
 

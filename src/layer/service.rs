@@ -12,18 +12,22 @@ use http_body::Body;
 use tower::Service;
 
 use super::advice::TakesHttp;
+use super::overrides::Override;
 use super::table::Table;
 use crate::destination::Destination;
 use crate::driver::{Exchange, ResponseFuture, impl_future, reset};
-use crate::http::{HttpExchange, Inner, RequestBody, ResponseBody, Unresumed};
+use crate::http::{HttpExchange, Inner, Keeper, KeepsBody, RequestBody, ResponseBody, Unresumed};
 use crate::plain::{Plain, PlainExchange, PlainHook};
 use crate::report::{BoxError, Error, Verdict};
 use crate::resume::Resuming;
 
-/// Marks a [`RetryLayer`](crate::RetryLayer) around an HTTP or gRPC client.
+/// Marks a [`RetryLayer`](crate::RetryLayer) around an HTTP or gRPC client. `K` keeps its request bodies.
 #[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-pub struct Client;
+pub struct Client<K = ()>(pub(super) K);
+
+impl Client {
+    pub(crate) const NEW: Self = Self(());
+}
 
 /// Marks a [`RetryLayer`](crate::RetryLayer) in front of handlers.
 #[derive(Clone, Copy, Debug)]
@@ -38,7 +42,8 @@ impl Unresumed for Server {}
 /// # If rustc says that it is not a `Service`
 ///
 /// - The request's body cannot be rebuilt. Make the inner service take [`Body`](crate::Body), and
-///   send `request.map(Body::wrap)`.
+///   send `request.map(Body::wrap)`. If another crate fixes the type, give the layer
+///   [`clone_body`](crate::RetryLayer::clone_body) or [`rebuild_body`](crate::RetryLayer::rebuild_body).
 /// - The types are axum's, reqwest's or tonic's, and the feature of that name is off.
 /// - The request is not HTTP. Use [`RetryLayer::plain`](crate::RetryLayer::plain).
 ///
@@ -46,9 +51,10 @@ impl Unresumed for Server {}
 // For a method call rustc shows no `on_unimplemented` note, but it does quote the first line.
 #[rustfmt::skip]
 #[derive(Clone)]
-pub struct Retry<S, P = Client> { // Not a Service? Try `Body::wrap` or a feature; see its docs.
+pub struct Retry<S, P = Client> { // Not a Service? Try `Body::wrap`, `clone_body`, `rebuild_body` or a feature; see its docs.
     inner: S,
     protocol: P,
+    own: Option<Arc<Override>>,
     pub(crate) kind: Inner,
     table: Cache<Arc<ArcSwap<Table>>, Arc<Table>>,
 }
@@ -60,6 +66,7 @@ impl<S, P> Retry<S, P> {
         kind: Option<Inner>,
         protocol: P,
         live: Arc<ArcSwap<Table>>,
+        own: Option<Arc<Override>>,
     ) -> Self {
         let mut table = Cache::new(live);
         let kind = kind.unwrap_or_else(|| {
@@ -68,6 +75,7 @@ impl<S, P> Retry<S, P> {
         Self {
             inner,
             protocol,
+            own,
             kind,
             table,
         }
@@ -90,13 +98,20 @@ impl<S, P> Retry<S, P> {
 
     /// Finds the route of an HTTP request, and keeps what its later attempts need.
     #[inline(always)]
-    pub(crate) fn begin<B: RequestBody, W>(
+    pub(crate) fn begin<B, M, W>(
         &mut self,
         request: &mut Request<B>,
         inner: Inner,
-    ) -> (HttpExchange<B, P, W>, Destination) {
-        let (route, to, options) = self.table.load().select(request, inner == Inner::Handlers);
-        (HttpExchange::new(request, route, options, inner), to)
+        keeper: impl Keeper<B>,
+    ) -> (HttpExchange<B, M, W>, Destination) {
+        let (route, to, options) =
+            self.table
+                .load()
+                .select(request, inner == Inner::Handlers, self.own.as_deref());
+        (
+            HttpExchange::new(request, route, options, (inner, keeper)),
+            to,
+        )
     }
 
     /// Sends the first attempt, unless it must wait or cannot be sent.
@@ -129,8 +144,8 @@ impl<S, P> Retry<S, P> {
 /// Implements `Service` for a client layer with this marker. The first bounds are the service's, and
 /// the second say the same of its future's parameters.
 macro_rules! client {
-    ($marker:ty, [$($of_service:tt)*], [$($of_future:tt)*]) => {
-        impl<S: TakesHttp<B> + Clone, B: RequestBody> Service<Request<B>> for Retry<S, $marker>
+    ($marker:ident, [$($of_service:tt)*], [$($of_future:tt)*]) => {
+        impl<S: TakesHttp<B> + Clone, B, K: KeepsBody<B>> Service<Request<B>> for Retry<S, $marker<K>>
         where
             $($of_service)*
         {
@@ -145,7 +160,7 @@ macro_rules! client {
 
             #[inline]
             fn call(&mut self, mut request: Request<B>) -> Self::Future {
-                let begun = self.begin(&mut request, self.kind);
+                let begun = self.begin(&mut request, self.kind, self.protocol.0);
                 self.start(begun, request)
             }
         }
@@ -188,7 +203,7 @@ where
 
     #[inline]
     fn call(&mut self, mut request: Request<B>) -> Self::Future {
-        let begun = self.begin(&mut request, Inner::Handlers);
+        let begun = self.begin(&mut request, Inner::Handlers, ());
         self.start(begun, request)
     }
 }
@@ -221,8 +236,8 @@ where
 
     #[inline]
     fn call(&mut self, request: Req) -> Self::Future {
-        let (route, destination) = self.table.load().default();
-        let exchange = PlainExchange::new(route, &request, self.protocol.clone());
+        let (route, destination, options) = self.table.load().default(self.own.as_deref());
+        let exchange = PlainExchange::new(route, options, &request, self.protocol.clone());
         self.start((exchange, destination), request)
     }
 }

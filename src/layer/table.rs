@@ -39,12 +39,7 @@ impl LayerSettings {
     }
 
     fn share(&self, route: Route, addresses: Option<Arc<[Option<Address>]>>) -> Arc<HttpRoute> {
-        let (core, layer) = (Arc::new(route), self.http.clone());
-        Arc::new(HttpRoute {
-            core,
-            layer,
-            addresses,
-        })
+        Arc::new(HttpRoute::new(route, self.http.clone(), addresses))
     }
 }
 
@@ -68,10 +63,18 @@ impl Table {
         }
     }
 
-    /// The route and destination of a request that is not HTTP.
+    /// The route, destination and own settings of a request that is not HTTP.
     #[inline]
-    pub(super) fn default(&self) -> (Arc<Route>, Destination) {
-        (self.default.0.core.clone(), self.default.1)
+    pub(super) fn default(
+        &self,
+        own: Option<&Override>,
+    ) -> (Arc<Route>, Destination, Option<Options>) {
+        let (route, to) = &self.default;
+        let Some(own) = own else {
+            return (route.core.clone(), *to, None);
+        };
+        let (route, to, options) = self.apply(own, route, *to);
+        (route.core.clone(), to, options)
     }
 
     /// The route, destination and own settings of `request`. A server's callers choose its
@@ -81,6 +84,7 @@ impl Table {
         &self,
         request: &http::Request<B>,
         serves: bool,
+        own: Option<&Override>,
     ) -> (Arc<HttpRoute>, Destination, Option<Options>) {
         let original_path = self.settings.http.libraries.original_path;
         let whole_path = || original_path(serves.then(|| request.extensions())?);
@@ -90,26 +94,36 @@ impl Table {
             Some(authority) if !serves => Destination::authority(authority.as_str()),
             _ => *own_destination,
         };
-        if request.extensions().is_empty() {
+        if own.is_none() && request.extensions().is_empty() {
             return (route.clone(), destination, None);
         }
-        let (route, options) = self.apply_override(route, request.extensions());
-        let key = options.as_ref().and_then(|options| options.budget_key);
-        (route, destination.keyed(key), options)
+        match (request.extensions().get::<Override>(), own) {
+            (Some(first), Some(second)) => self.apply(&first.or(second), route, destination),
+            (Some(own), None) | (None, Some(own)) => self.apply(own, route, destination),
+            (None, None) => (route.clone(), destination, None),
+        }
     }
 
-    fn apply_override(
+    fn apply(
         &self,
+        own: &Override,
         route: &Arc<HttpRoute>,
-        extensions: &http::Extensions,
-    ) -> (Arc<HttpRoute>, Option<Options>) {
-        let own = extensions.get::<Override>();
-        let route = match own.and_then(|own| own.policy.clone()) {
-            Some(policy) => self
-                .settings
-                .share(route.core.overridden(policy), route.addresses.clone()),
-            None => route.clone(),
+        to: Destination,
+    ) -> (Arc<HttpRoute>, Destination, Option<Options>) {
+        let route = match (&own.policy, own.until) {
+            (None, None) => route.clone(),
+            (policy, until) => {
+                let policy = policy.as_ref().unwrap_or(&route.core.policy).clone();
+                (self.settings).share(
+                    route.core.overridden(policy, until),
+                    route.addresses.clone(),
+                )
+            }
         };
-        (route, own.map(|own| own.options.clone()))
+        (
+            route,
+            to.keyed(own.options.budget_key),
+            Some(own.options.clone()),
+        )
     }
 }

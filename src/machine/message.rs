@@ -1,9 +1,9 @@
 //! What the driver and the machine tell each other.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crate::destination::{Ask, Destination};
-use crate::report::{Answer, Attempt, ErrorKind, Role, StopReason, Verdict};
+use crate::report::{Answer, Attempt, ErrorKind, Protocol, Role, StopReason, Verdict};
 
 /// What the driver must do now. Each names the method that tells the machine how it went.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,6 +34,9 @@ pub(crate) enum Step {
 pub(crate) struct Facts {
     /// Its deadline, which may differ from its policy's.
     pub deadline: Option<Duration>,
+    /// The caller's hard limit.
+    pub until: Option<Instant>,
+    pub protocol: Protocol,
     pub hook: Hook,
     /// Whether it may be sent again after it possibly took effect.
     pub repeatable: bool,
@@ -89,12 +92,13 @@ impl Classified {
     /// Something that the destination said.
     #[inline]
     pub(crate) const fn answered(verdict: Verdict, answer: Answer) -> Self {
+        let (verdict, hint) = verdict.split();
         Self {
             verdict,
             answer,
             healthy: !verdict.is_transient(),
             is_response: false,
-            hint: Duration::ZERO,
+            hint,
             refused: false,
             elsewhere: None,
             inner_decided: false,

@@ -60,6 +60,7 @@ enum Next {
 struct Notes {
     /// The request's deadline, if that is not its policy's.
     deadline: Option<Duration>,
+    until: Option<Instant>,
     hook: Hook,
     hosts: Hosts,
     last_hint: Option<Duration>,
@@ -84,12 +85,15 @@ impl Machine {
     /// A request that `began` then, and has made no attempt.
     pub(crate) fn new(policy: Policy, to: Destination, facts: &Facts, began: Instant) -> Self {
         let (deadline, hook, endpoint) = (facts.deadline, facts.hook, facts.endpoint);
-        let is_unusual =
-            deadline != policy.settings().deadline || hook != Hook::None || endpoint.is_some();
+        let is_unusual = deadline != policy.settings().deadline
+            || hook != Hook::None
+            || endpoint.is_some()
+            || facts.until.is_some();
         Self {
             notes: is_unusual.then(|| {
                 Box::new(Notes {
                     deadline,
+                    until: facts.until,
                     hook,
                     endpoint,
                     ..Notes::default()
@@ -239,11 +243,17 @@ impl Machine {
         let out_of_time = (settings.total_timeout).is_some_and(|total| self.elapsed(now) >= total);
         let veto = match result.cut_off {
             _ if result.verdict == Verdict::Success => None,
-            _ if result.inner_decided => Some(StopReason::InnerLayer),
+            _ if result.inner_decided && settings.inner_layer_decides => {
+                Some(StopReason::InnerLayer)
+            }
             _ if facts.cannot_resend == Some(StopReason::BodyFailed) => facts.cannot_resend,
+            true if self.until().is_some_and(|until| until <= now) => {
+                Some(StopReason::CallerDeadline)
+            }
             true if out_of_time && !self.is_barred() => Some(StopReason::TotalTimeout),
             // Another attempt would make the inner layer start its retries over.
-            true => result.inner_is_retrying.then_some(StopReason::InnerLayer),
+            true => (result.inner_is_retrying && settings.inner_layer_decides)
+                .then_some(StopReason::InnerLayer),
             false => None,
         };
         if veto == Some(StopReason::BodyFailed) {
@@ -653,7 +663,8 @@ impl Machine {
     /// The running attempt that times out first, and when it does.
     fn cutoff(&self) -> Option<(u32, Instant)> {
         let (number, began, _) = *self.attempts.running.first()?;
-        Some((number, self.policy.settings().cutoff(self.began, began)?))
+        let by_policy = self.policy.settings().cutoff(self.began, began);
+        Some((number, earlier(by_policy, self.until())?))
     }
 
     /// Whether the limits on attempts and on time allow one more attempt `at` that time.
@@ -663,7 +674,19 @@ impl Machine {
 
     fn limit(&self) -> Option<Limit> {
         let (settings, own) = (self.policy.settings(), self.notes.as_ref());
-        settings.limit(own.and_then(|own| own.deadline).or(settings.deadline))
+        let by_policy = settings.limit(own.and_then(|own| own.deadline).or(settings.deadline));
+        let by_caller = self.until().map(|until| Limit {
+            at: self.elapsed(until),
+            reason: StopReason::CallerDeadline,
+        });
+        by_caller
+            .into_iter()
+            .chain(by_policy)
+            .min_by_key(|limit| limit.at)
+    }
+
+    fn until(&self) -> Option<Instant> {
+        self.notes.as_ref()?.until
     }
 
     /// How many attempts count against the policy.

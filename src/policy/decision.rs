@@ -165,13 +165,14 @@ impl Settings {
         earlier(total, own)
     }
 
-    /// Where a request stands that is safe to repeat, to a server that gave no hint.
+    /// Where a request stands that is safe to repeat and has no limits of its own.
     pub(super) fn plain_progress(
         &self,
         attempts: u32,
         verdict: Verdict,
         elapsed: Duration,
     ) -> Progress {
+        let (verdict, hint) = verdict.split();
         Progress {
             attempts,
             step: attempts.max(1),
@@ -179,7 +180,7 @@ impl Settings {
             elapsed,
             repeatable: true,
             veto: None,
-            hint: Duration::ZERO,
+            hint,
             limit: self.limit(self.deadline),
         }
     }

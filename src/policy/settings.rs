@@ -44,6 +44,7 @@ pub(crate) struct Settings {
     pub hedge: Option<Hedge>,
     pub budget: Option<Budget>,
     pub cooldown: bool,
+    pub inner_layer_decides: bool,
     pub statuses: Statuses,
     /// One bit for each code that was listed.
     pub grpc_codes: u32,
@@ -83,6 +84,7 @@ impl Default for Settings {
             hedge: None,
             budget: Some(Budget::default()),
             cooldown: false,
+            inner_layer_decides: true,
             statuses: Statuses::new((500..=599).chain([429])).unwrap_or_default(),
             grpc_codes: 0,
             classify_response: None,
@@ -229,6 +231,13 @@ impl PolicyBuilder {
     /// deadline. Default off.
     pub fn cooldown(mut self, shared: bool) -> Self {
         self.settings.cooldown = shared;
+        self
+    }
+
+    /// Whether an attempt is the last if another retry layer gave up inside it. Default on. Turn it
+    /// off for a job that should start over after its own calls have failed; the attempts then multiply.
+    pub fn inner_layer_decides(mut self, decides: bool) -> Self {
+        self.settings.inner_layer_decides = decides;
         self
     }
 }

@@ -58,7 +58,11 @@ impl Error {
     /// after a failed response had been let go for a retry that never started.
     pub fn is_timeout(&self) -> bool {
         let report = self.report();
-        let time_limits = [StopReason::Deadline, StopReason::TotalTimeout];
+        let time_limits = [
+            StopReason::Deadline,
+            StopReason::TotalTimeout,
+            StopReason::CallerDeadline,
+        ];
         match report.decisive().map(|attempt| attempt.answer) {
             Some(Answer::Error(kind)) => kind == ErrorKind::Timeout,
             _ => time_limits.contains(&report.stop_reason()),
@@ -68,6 +72,15 @@ impl Error {
     /// The last error, or the first of its causes, that has type `E`.
     pub fn downcast_ref<E: StdError + 'static>(&self) -> Option<&E> {
         causes(self.source()?).find_map(|cause| cause.downcast_ref())
+    }
+
+    /// The last error by value, with the report, if that error itself has type `E`.
+    pub fn downcast<E: StdError + 'static>(mut self) -> Result<(E, Report), Self> {
+        match self.0.source.take().map(|source| source.downcast()) {
+            Some(Ok(error)) => return Ok((*error, self.0.report)),
+            other => self.0.source = other.and_then(Result::err),
+        }
+        Err(self)
     }
 
     /// The last error, if the request ended on one.

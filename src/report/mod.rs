@@ -7,6 +7,7 @@ mod request;
 #[cfg(feature = "serde")]
 mod serialize;
 mod stop;
+mod typed_error;
 mod verdict;
 
 pub use attempt::{Answer, Attempt, ErrorKind, Role};
@@ -17,5 +18,7 @@ pub use event::{Event, EventKind};
 pub(crate) use event::{Interest, Observer, Scope, Scoped, Target};
 pub use request::Report;
 pub(crate) use request::Sums;
+pub(crate) use stop::Protocol;
 pub use stop::{Outcome, StopReason};
-pub use verdict::{Scan, Verdict};
+pub use typed_error::TypedError;
+pub use verdict::{Scan, Verdict, Wait};

@@ -2,7 +2,7 @@ use std::fmt;
 use std::time::Duration;
 
 use super::attempt::{Answer, Attempt, EndpointNames, ErrorKind, Role};
-use super::stop::{Outcome, StopReason};
+use super::stop::{Outcome, Protocol, StopReason};
 use super::verdict::Verdict;
 
 /// What became of one request: each attempt, and why there was no other.
@@ -19,6 +19,7 @@ pub struct Report {
     stop: StopReason,
     pub(crate) hint: Option<Duration>,
     pub(crate) sums: Sums,
+    pub(crate) protocol: Protocol,
     pub(crate) endpoints: Option<EndpointNames>,
 }
 
@@ -48,6 +49,7 @@ impl Report {
             stop,
             hint: None,
             sums: Sums::default(),
+            protocol: Protocol::Http,
             endpoints: None,
         }
     }
@@ -77,12 +79,12 @@ impl Report {
     }
 
     /// This report, after the body of its response has failed with no way to resume it.
-    pub(crate) fn broken(mut self, kind: ErrorKind) -> Self {
+    pub(crate) fn broken(mut self, kind: ErrorKind, reason: StopReason) -> Self {
         let mut history = self.history().to_vec();
         for attempt in history.iter_mut().filter(|a| a.number == self.decisive) {
             (attempt.answer, attempt.verdict) = (Answer::Error(kind), Some(Verdict::Transient));
         }
-        (self.history, self.stop) = (History::All(history), StopReason::NotResumable);
+        (self.history, self.stop) = (History::All(history), reason);
         self
     }
 
@@ -158,7 +160,7 @@ impl Report {
             NotResumable | Changed | BadRange => false,
             BudgetEmpty | DestinationDown | TooManyWaiting => true,
             HintTooLong | ServerRefused | Unsafe | InnerLayer => true,
-            Deadline | TotalTimeout if !self.total_wait().is_zero() => true,
+            Deadline | TotalTimeout | CallerDeadline if !self.total_wait().is_zero() => true,
             _ => self.attempts() > 1,
         }
     }
@@ -172,6 +174,33 @@ impl Report {
     pub(crate) fn is_first_try(&self) -> bool {
         let is_plain = self.sums.cooldown.is_zero() && self.endpoints.is_none();
         self.attempts() == 1 && self.stop == StopReason::Succeeded && is_plain
+    }
+
+    /// What would have changed the stop reason, where that depends on the request.
+    pub(super) fn advice(&self) -> &'static str {
+        match (
+            self.stop,
+            self.decisive().map(|attempt| attempt.answer),
+            self.protocol,
+        ) {
+            (StopReason::Permanent, Some(Answer::Status(_)), _) => {
+                "; if it would, list it in `statuses`"
+            }
+            (StopReason::Permanent, Some(Answer::Grpc(_)), _) => {
+                "; if it would, list it in `grpc_codes`"
+            }
+            (StopReason::Unsafe, _, Protocol::Http) => {
+                "; if a repeat is harmless, make its policy `idempotent`, or send an `Idempotency-Key` (a \
+                 server or gateway must also `trust_keys`); a conditional write needs `Override::idempotent`"
+            }
+            (StopReason::Unsafe, _, Protocol::Grpc) => {
+                "; if a repeat is harmless, list its route's `grpc_codes`"
+            }
+            (StopReason::Unsafe, _, Protocol::Plain) => {
+                "; if a repeat is harmless, declare it `idempotent`"
+            }
+            _ => "",
+        }
     }
 
     fn waits(&self) -> impl Iterator<Item = Duration> {
@@ -200,7 +229,7 @@ impl fmt::Display for Report {
             write!(f, " and {:.1?} of waiting", self.total_wait())?;
         }
         if self.stop != StopReason::Succeeded {
-            write!(f, ": {}", self.stop)?;
+            write!(f, ": {}{}", self.stop, self.advice())?;
             if self.stop == StopReason::Permanent && self.earlier_possibly_applied() {
                 f.write_str(" (another attempt may have taken effect)")?;
             }

@@ -23,7 +23,10 @@ impl Serialize for Report {
         out.serialize_field("total_wait", &seconds(self.total_wait()))?;
         out.serialize_field("outcome", &self.outcome())?;
         out.serialize_field("stop_reason", self.stop_reason().as_str())?;
-        out.serialize_field("message", &self.stop_reason().to_string())?;
+        out.serialize_field(
+            "message",
+            &format!("{}{}", self.stop_reason(), self.advice()),
+        )?;
         out.serialize_field("earlier_possibly_applied", &self.earlier_possibly_applied())?;
         out.serialize_field("hint", &self.hint().map(seconds))?;
         let history = self

@@ -1,7 +1,7 @@
 use std::fmt;
 
 named_enum! {
-    /// Why no further attempt was made. Its `Display` says what would change that.
+    /// Why no further attempt was made. A [`Report`](crate::Report)'s message also says what would change that.
     StopReason {
         /// An attempt succeeded.
         Succeeded = "succeeded",
@@ -15,6 +15,8 @@ named_enum! {
         Deadline = "deadline",
         /// `total_timeout` ran out, or would have before the next attempt.
         TotalTimeout = "total_timeout",
+        /// The caller's own limit, from `Override::until`, ran out or would have before the next attempt.
+        CallerDeadline = "caller_deadline",
         /// The server asked for a wait that does not fit the deadline.
         HintTooLong = "hint_too_long",
         /// The server asked not to be retried.
@@ -66,17 +68,14 @@ impl fmt::Display for StopReason {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::Succeeded => "an attempt succeeded",
-            Self::Permanent => "another try would not fix this failure; if it would, list it in `statuses` or \
-                 `grpc_codes`, or add a classifier",
-            Self::Unsafe => "the request (a POST, say) may have taken effect, so it was not repeated; if a \
-                 repeat is harmless, make its policy `idempotent`, or send an `Idempotency-Key` (a \
-                 server or gateway must also `trust_keys`); a conditional write needs \
-                 `Override::idempotent`",
+            Self::Permanent => "another try would not fix this failure",
+            Self::Unsafe => "the request may have taken effect, so it was not repeated",
             Self::AttemptsUsed => "every allowed attempt failed; raise `max_attempts` to try more often",
             Self::Deadline => "the next attempt could not start before the deadline; raise `deadline` or \
                  shorten the backoff",
             Self::TotalTimeout => "the request ran out of time; raise `total_timeout`, or set an `attempt_timeout` \
                  that leaves room for a retry",
+            Self::CallerDeadline => "the caller's time ran out, or left none for another attempt",
             Self::HintTooLong => "the server asked for a wait that does not fit the deadline; raise `deadline`, or \
                  send again after the report's hint",
             Self::ServerRefused => "the server asked for no retries (with a header such as `x-should-retry: false`, or \
@@ -88,14 +87,14 @@ impl fmt::Display for StopReason {
                  failure such as a 500, the `budget`'s `patience`)",
             Self::TooManyWaiting => "too many retries are already waiting for this destination; raise the `budget`'s \
                  `max_waiters`",
-            Self::BodyTooLarge => "the request body outgrew the replay memory and cannot be sent again; raise \
+            Self::BodyTooLarge => "the request body outgrew the replay memory, or could not be cloned; raise \
                  `replay_limit` or `with_replay_memory`, or give the `Override` a `body_factory`",
             Self::BodyFailed => "the request body could not be read, so there is nothing whole to send; fix its \
                  source and send it anew",
             Self::HookFailed => "the `before_retry` hook failed; make it return a valid request to go on",
             Self::NotReady => "the inner service failed in `poll_ready` and cannot be used again; build a new one",
             Self::InnerLayer => "a retry layer further in has already retried or refused to; change that layer's \
-                 policy",
+                 policy, or turn off `inner_layer_decides`",
             Self::EndpointsUnusable => "this request's route has `replicas` or `fallbacks`, which a retry layer around \
                  handlers or a tonic `Channel` cannot use; remove them, or put them on a layer around a hyper or \
                  reqwest client",
@@ -108,6 +107,15 @@ impl fmt::Display for StopReason {
                  extensions were dropped since",
         })
     }
+}
+
+/// What kind of request a report is of, which decides what advice can help it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Protocol {
+    #[default]
+    Http,
+    Grpc,
+    Plain,
 }
 
 named_enum! {

@@ -75,7 +75,7 @@ where
             false => Some(IDLE_TIMEOUT),
         };
         Self {
-            idle: limit.map(|limit| Idle::new(limit, &route.shared.clock)),
+            idle: Idle::of_body(limit, route),
             head_limit: limit.map(|limit| limit.saturating_add(took.saturating_mul(2))),
             request: Some(request),
             start: left.start,

@@ -14,8 +14,7 @@ use crate::report::{Answer, BoxError, Error, Report, StopReason};
 
 /// Marks a client's [`RetryLayer`](crate::RetryLayer) that is [`resuming`](crate::RetryLayer::resuming).
 #[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-pub struct Resuming;
+pub struct Resuming<K = ()>(pub(crate) K);
 
 impl<S, F, E, B, W, Res, R> Handover<S, Res, Held<R>> for HttpExchange<B, Resuming, W>
 where

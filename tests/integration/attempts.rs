@@ -103,7 +103,7 @@ async fn a_timeout_is_possibly_applied() {
     let policy = || exact().attempt_timeout(secs(1));
     let (outcome, report, _) = play(policy(), [Step::hang(), status(200)], post()).await;
     assert_eq!((report.attempts(), report.outcome()), (1, Outcome::Failed));
-    assert_eq!(outcome.unwrap_err().into_response::<()>().status(), 504);
+    assert_eq!(Response::<()>::from(outcome.unwrap_err()).status(), 504);
     let (_, report, _) = play(policy(), [Step::hang(), status(200)], get()).await;
     assert_eq!(
         report.history()[0].answer,

@@ -129,7 +129,7 @@ async fn the_marker_is_opt_in_for_used_up_attempts_and_never_beside_a_hint() {
             layer(exact())
         };
         let (outcome, _) = send(&layer, &script([step]), request).await;
-        let response = outcome.unwrap_or_else(tower_reprise::Error::into_response);
+        let response = outcome.unwrap_or_else(Into::into);
         assert_eq!(
             response
                 .headers()

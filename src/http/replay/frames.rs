@@ -16,6 +16,9 @@ use crate::report::{BoxError, StopReason};
 /// What a frame costs to keep beyond its bytes: its slot, and the header of its allocation.
 const FRAME_OVERHEAD: usize = 96;
 
+/// No read from a connection gives a frame this long.
+const IN_MEMORY: usize = 512 * 1024;
+
 pub(crate) type Source = Pin<Box<dyn Body<Data = Bytes, Error = BoxError> + Send>>;
 type Polled<T> = Poll<Result<T, BoxError>>;
 
@@ -50,6 +53,8 @@ pub(crate) struct Cursor {
 #[derive(Clone)]
 enum Piece {
     Data(Bytes),
+    /// A whole body that was in memory already, and so costs nothing to keep.
+    Whole(Bytes),
     Trailers(Box<HeaderMap>),
 }
 
@@ -161,10 +166,15 @@ impl Frames {
             Ok(data) => Piece::Data(data),
             Err(other) => Piece::Trailers(Box::new(other.into_trailers().unwrap_or_default())),
         };
-        if self.charge.try_add(piece.cost()) {
+        let is_whole = self.frames.is_empty() && self.ended && !self.charge.allows_nothing();
+        if let Piece::Data(data) = &mut piece
+            && (is_whole && data.len() >= IN_MEMORY)
+        {
+            piece = Piece::Whole(std::mem::take(data));
+        } else if self.charge.try_add(piece.cost()) {
             // A frame is a slice of a read buffer, all of which it would keep alive uncharged.
             match &mut piece {
-                Piece::Data(data) => *data = Bytes::copy_from_slice(data),
+                Piece::Data(data) | Piece::Whole(data) => *data = Bytes::copy_from_slice(data),
                 Piece::Trailers(trailers) => unshare(trailers),
             }
         } else {
@@ -180,18 +190,18 @@ impl Piece {
         let field = |(name, value): (&http::HeaderName, &http::HeaderValue)| {
             name.as_str().len() + value.len() + FRAME_OVERHEAD
         };
-        FRAME_OVERHEAD
-            + match self {
-                Self::Data(data) => data.len(),
-                Self::Trailers(trailers) => trailers.iter().map(field).sum(),
-            }
+        match self {
+            Self::Data(data) => FRAME_OVERHEAD + data.len(),
+            Self::Whole(_) => 0,
+            Self::Trailers(trailers) => FRAME_OVERHEAD + trailers.iter().map(field).sum::<usize>(),
+        }
     }
 }
 
 impl From<Piece> for Frame<Bytes> {
     fn from(piece: Piece) -> Self {
         match piece {
-            Piece::Data(data) => Self::data(data),
+            Piece::Data(data) | Piece::Whole(data) => Self::data(data),
             Piece::Trailers(trailers) => Self::trailers(*trailers),
         }
     }

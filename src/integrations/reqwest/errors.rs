@@ -1,0 +1,73 @@
+use std::error::Error as StdError;
+use std::time::Duration;
+
+use http::StatusCode;
+use reqwest::Response;
+
+use crate::http::{Finding, read_hints};
+use crate::machine::Classified;
+use crate::report::ErrorKind;
+use crate::time::{Clock, TokioClock};
+
+/// Turns a failed reqwest response into an error that a closure's retries can go by.
+pub trait ResponseExt: Sized {
+    /// Like `error_for_status`, but the error keeps the server's hints, such as `Retry-After`, and
+    /// [`run_idempotent`](crate::RetryLayer::run_idempotent) obeys them.
+    fn check_status(self) -> Result<Self, StatusError>;
+}
+
+impl ResponseExt for Response {
+    fn check_status(self) -> Result<Self, StatusError> {
+        let Err(source) = self.error_for_status_ref() else {
+            return Ok(self);
+        };
+        let (status, mut hints) = (self.status(), Classified::failed(ErrorKind::Other));
+        read_hints(self.headers(), TokioClock.wall(), &mut hints);
+        let Classified { hint, refused, .. } = hints;
+        Err(StatusError {
+            source,
+            status,
+            hint,
+            refused,
+        })
+    }
+}
+
+/// The error of [`check_status`](ResponseExt::check_status). Its source is reqwest's own.
+#[derive(Debug, thiserror::Error)]
+#[error("the server answered {status}")]
+pub struct StatusError {
+    source: reqwest::Error,
+    status: StatusCode,
+    hint: Duration,
+    refused: bool,
+}
+
+impl StatusError {
+    /// The response's status.
+    pub fn status(&self) -> StatusCode {
+        self.status
+    }
+
+    /// The wait that the server asked for.
+    pub fn hint(&self) -> Option<Duration> {
+        Some(self.hint).filter(|hint| !hint.is_zero())
+    }
+}
+
+/// An error that is left unrecognised counts as an unknown wrapper, which is right: reqwest may
+/// have followed redirects before it.
+pub(crate) fn recognise(cause: &(dyn StdError + 'static), _: bool) -> Option<Finding> {
+    if let Some(&StatusError { hint, refused, .. }) = cause.downcast_ref() {
+        return Some(Finding::Hints { hint, refused });
+    }
+    let error = cause.downcast_ref::<reqwest::Error>()?;
+    Some(match error.status() {
+        Some(status) => Finding::Status(status.as_u16()),
+        None if error.is_builder() || error.is_redirect() => Finding::Permanent(ErrorKind::Request),
+        None if error.is_timeout() && !error.is_connect() => Finding::Transient(ErrorKind::Timeout),
+        // A body that broke off has a cause that says so; one that does not parse has none.
+        None if error.is_decode() => Finding::PermanentUnlessCaused(ErrorKind::ResponseBody),
+        None => return None,
+    })
+}

@@ -1,0 +1,12 @@
+//! reqwest's client as an inner service, and the ways to call the layer from reqwest's own API.
+
+mod errors;
+#[cfg(feature = "reqwest-middleware")]
+mod middleware;
+mod send;
+mod service;
+mod wire;
+
+pub(crate) use errors::recognise;
+pub use errors::{ResponseExt, StatusError};
+pub use send::RequestBuilderExt;
