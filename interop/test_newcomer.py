@@ -63,8 +63,9 @@ class Newcomer(Case):
         not_clone = "tower::ServiceBuilder::new().layer(layer).service(tower::util::BoxService::new(inner::<(), ()>()));"
         for wrong, fix in [
             (stream + "Service::call(&mut client, request);", "request.map(tower_reprise::Body::wrap)"),
-            (stream + "client.call(request);", "Try `Body::wrap` or a feature"),
-            (stream + "client.oneshot(request);", "Try `Body::wrap` or a feature"),
+            (stream + "client.call(request);", "Try `Body::wrap`, `clone_body`, `rebuild_body` or a feature"),
+            (stream + "client.oneshot(request);", "Try `Body::wrap`, `clone_body`, `rebuild_body` or a feature"),
+            (stream + "Service::call(&mut client, request);", "`.clone_body(..)` or `.rebuild_body(..)`"),
             (not_clone, "BufferLayer"),
             ("use tower_reprise::RequestBuilderExt;", "gated behind the `reqwest` feature"),
             ("use tower_reprise::Config;", "gated behind the `config` feature"),
@@ -75,3 +76,8 @@ class Newcomer(Case):
                 done = self.cargo(f'path = "{ROOT}"', WRAP.format(wrong), "check", more='axum-core = "0.5"\n')
                 self.assertNotEqual(done.returncode, 0)
                 self.assertIn(fix, done.stderr)
+
+    def test_the_compiler_points_from_a_client_layer_on_a_router_to_the_server_layer(self) -> None:
+        for wrong in ["axum::Router::<()>::new().layer(layer);", "axum::routing::get::<_, _, ()>(async || ()).layer(layer);"]:
+            done = self.cargo(f'path = "{ROOT}", features = ["axum"]', WRAP.format(wrong), "check", more='axum = "0.8"\n')
+            self.assertIn("use `RetryLayer::server` in place of `RetryLayer::new`", done.stderr)

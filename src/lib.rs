@@ -83,7 +83,7 @@ pub use crate::http::{Body, BodyError, Deadline, Reported, RequestBody, Response
 #[cfg(feature = "reqwest")]
 pub use crate::integrations::{RequestBuilderExt, ResponseExt, StatusError};
 pub use crate::layer::{
-    Client, Override, Retry, RetryLayer, Reusable, RoutesHandle, Server, TakesHttp,
+    Client, Lent, Override, Retry, RetryLayer, Reusable, RoutesHandle, Server, TakesHttp,
 };
 pub use crate::plain::{Plain, PlainHook};
 pub use crate::policy::{

@@ -1,6 +1,5 @@
 //! The protocol for any `Clone` request, whose results the user's classifier judges.
 
-use std::convert::Infallible;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
@@ -82,8 +81,8 @@ pub(crate) trait Classifier<Res, E> {
 /// The user's classifier for work that borrows, whose whole result stands as a response.
 pub(crate) struct Typed<C>(pub C);
 
-impl<T, E, C: Fn(&Result<T, E>) -> Verdict> Classifier<Result<T, E>, Infallible> for Typed<C> {
-    fn verdict(&self, result: &Result<Result<T, E>, Infallible>) -> Verdict {
+impl<T, E, X, C: Fn(&Result<T, E>) -> Verdict> Classifier<Result<T, E>, X> for Typed<C> {
+    fn verdict(&self, result: &Result<Result<T, E>, X>) -> Verdict {
         result.as_ref().map_or(Verdict::Permanent, &self.0)
     }
 

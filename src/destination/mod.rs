@@ -4,6 +4,7 @@
 //! If its route has endpoints, a [`Pool`] first says which of them is its destination.
 
 mod bucket;
+mod failures;
 mod health;
 mod key;
 mod ledger;
@@ -18,5 +19,5 @@ pub(crate) use key::Destination;
 pub(crate) use ledger::{Ledger, Permit};
 pub(crate) use message::{Admission, Ask, Ending, Retry, Waits};
 pub(crate) use pool::{Pool, Standings};
-pub(crate) use standing::{Look, Sign, Visit};
+pub(crate) use standing::{Harm, Look, Sign, Visit};
 pub(crate) use table::Table;

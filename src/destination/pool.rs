@@ -5,7 +5,7 @@ use std::sync::{Arc, Weak};
 use std::time::Instant;
 
 use super::key::Destination;
-use super::standing::{Look, Sign, Standing, View, Visit};
+use super::standing::{Harm, Look, Sign, Standing, View, Visit};
 use crate::sync::{Mutex, lock};
 
 /// The standings that a layer's routes are using, so that new routes can take them over.
@@ -53,15 +53,21 @@ impl Pool {
         (index + 1).saturating_sub(self.replicas)
     }
 
-    /// The endpoint for a first attempt. `draw` is a random number from 0 to 1.
-    pub(crate) fn choose_first(&self, draw: f64, now: Instant, tell: Tell<'_>) -> usize {
+    /// The endpoint for a first attempt that can shrug off failures of this `harm`. `draw` is a random number from 0 to 1.
+    pub(crate) fn choose_first(
+        &self,
+        harm: Harm,
+        draw: f64,
+        now: Instant,
+        tell: Tell<'_>,
+    ) -> usize {
         // The better of two random replicas will nearly always do, however many there are.
         let (count, others) = (self.replicas, (self.replicas - 1).max(1));
         let pair = (draw * (count * others) as f64) as usize;
         let (one, other) = (pair % count, (pair + 1 + pair / count % others) % count);
         let mut best: Option<(usize, View)> = None;
         for index in [one, other].into_iter().take(count) {
-            let view = self.view(index, true, now, tell);
+            let view = self.view(index, harm, true, now, tell);
             if view.look == Look::Due {
                 return index;
             } else if view.look == Look::Good
@@ -76,9 +82,9 @@ impl Pool {
         // A fallback is probed only if nothing before it is usable.
         let mut is_needed = true;
         let rank = |index| {
-            let view = self.view(index, is_needed && index >= count, now, tell);
-            is_needed &= matches!(view.look, Look::Avoided(_));
-            let avoided = Some(view.look).filter(|look| matches!(look, Look::Avoided(_)));
+            let view = self.view(index, harm, is_needed && index >= count, now, tell);
+            is_needed &= matches!(view.look, Look::Avoided { .. });
+            let avoided = Some(view.look).filter(|look| matches!(look, Look::Avoided { .. }));
             Some(((avoided, self.service(index), view.look), view))
         };
         self.best(one, rank).map_or(one, |(index, _)| index)
@@ -94,11 +100,14 @@ impl Pool {
         tell: Tell<'_>,
     ) -> Option<(usize, Look)> {
         let rank = |index| {
-            let (objection, view) = (objection(index)?, self.view(index, false, now, tell));
+            let (objection, view) = (
+                objection(index)?,
+                self.view(index, Harm::Applied, false, now, tell),
+            );
             let objection = objection.saturating_add(match view.look {
                 Look::Good | Look::Late => 0,
                 Look::Due => 1,
-                Look::Avoided(_) => 3,
+                Look::Avoided { .. } => 3,
             });
             Some(((objection, self.service(index), view.look), view))
         };
@@ -106,11 +115,11 @@ impl Pool {
     }
 
     pub(crate) fn look(&self, index: usize, now: Instant, tell: Tell<'_>) -> Look {
-        self.view(index, false, now, tell).look
+        self.view(index, Harm::None, false, now, tell).look
     }
 
-    pub(crate) fn begin(&self, index: usize, now: Instant) -> Visit {
-        lock(&self.endpoints[index].1).begin(now)
+    pub(crate) fn begin(&self, index: usize, is_timed: bool, now: Instant) -> Visit {
+        lock(&self.endpoints[index].1).begin(is_timed, now)
     }
 
     pub(crate) fn end(&self, index: usize, visit: Visit, sign: Sign, now: Instant, tell: Tell<'_>) {
@@ -132,6 +141,11 @@ impl Pool {
         }
     }
 
+    /// Notes that the body of an endpoint's answer broke or stalled.
+    pub(crate) fn note_break(&self, index: usize, now: Instant, tell: Tell<'_>) {
+        self.change(index, tell, |standing| standing.note_break(now));
+    }
+
     /// The endpoint of the lowest rank and then the lightest load. Ties go to the replica at `start`.
     fn best<R: Ord>(
         &self,
@@ -149,12 +163,19 @@ impl Pool {
         Some((index, view.look))
     }
 
-    /// If the caller `probes` and a probe is due, that is reserved for it.
-    fn view(&self, index: usize, probes: bool, now: Instant, tell: Tell<'_>) -> View {
+    /// If the caller `considers` it for a first attempt and a probe is due, that is reserved for it.
+    fn view(
+        &self,
+        index: usize,
+        harm: Harm,
+        considers: bool,
+        now: Instant,
+        tell: Tell<'_>,
+    ) -> View {
         self.change(index, tell, |standing| {
-            let view = standing.view(now);
-            if probes && view.look == Look::Due {
-                standing.reserve_probe(now);
+            let view = standing.view(harm, now);
+            if considers {
+                standing.note_considered(view.look == Look::Due, now);
             }
             view
         })

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
+use super::failures::Failures;
 use crate::time::after;
 
 /// The pauses before the first, the second and any later probe of an endpoint that fails.
@@ -21,23 +22,34 @@ const FIRST_ANSWER: f64 = 8.0;
 const HANG: f64 = 2.0;
 /// What it takes to tell a hang is the oldest of the unanswered attempts.
 const MOST_UNANSWERED: usize = 64;
+/// A probe that may cost its request dearly goes only once this many others have passed the endpoint by.
+const PASSES: u32 = 10;
 
 #[derive(Default)]
 pub(super) struct Standing {
     in_flight: u32,
     tickets: u64,
-    /// The attempts that began after every one that has had a result, oldest first.
-    unanswered: VecDeque<Visit>,
-    /// The mean time of an answer and its mean deviation, in seconds.
+    /// The attempts that began after every one that has had a result, oldest first, each with the
+    /// time that it was dropped.
+    unanswered: VecDeque<(Visit, Option<Instant>)>,
+    /// The mean time of a success and its mean deviation, in seconds.
     latency: Option<(f64, f64)>,
-    /// The share of recent attempts that failed.
-    failures: f64,
+    failures: Failures,
     last_result: Option<Instant>,
     last_sent: Option<Instant>,
-    /// The ticket that began the current run of failures, and how many more that may have.
-    run: Option<(u64, u32)>,
-    /// While it is avoided: when the next probe may go, and how many have failed.
-    avoided: Option<(Instant, usize)>,
+    /// How many first attempts have considered it since one was sent to it.
+    passes: u32,
+    avoided: Option<Avoided>,
+}
+
+#[derive(Clone, Copy)]
+struct Avoided {
+    /// When the next probe may go, and how many have failed.
+    probe: Instant,
+    probes: usize,
+    /// The first of the attempts whose failures began this.
+    since: u64,
+    harm: Harm,
 }
 
 /// One attempt at an endpoint.
@@ -46,14 +58,30 @@ pub(crate) struct Visit {
     ticket: u64,
     began: Instant,
     is_probe: bool,
+    /// Whether the time of its answer is the endpoint's doing, and not that of a long upload.
+    is_timed: bool,
+}
+
+/// What a failure costs the request that meets it, from the least to the most.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Harm {
+    /// Nothing much: any request goes on elsewhere.
+    None,
+    /// A request that is unsafe to repeat is lost.
+    Applied,
+    /// Any request is held up or lost.
+    Hangs,
 }
 
 /// What an attempt has shown of its endpoint.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Sign {
+    Succeeded,
+    /// It gave an answer such as a 404, which is no fault of its own but may be quicker than real work.
     Answered,
     /// It may have come with a `hint`, which `cools` the endpoint if it holds for all requests.
     Failed {
+        harm: Harm,
         hint: Duration,
         cools: bool,
     },
@@ -70,8 +98,11 @@ pub(crate) enum Look {
     Late,
     /// It is late or avoided, and may be probed now.
     Due,
-    /// It is avoided, and may be probed then.
-    Avoided(Instant),
+    /// It is avoided. It may hang, and may be probed from then on.
+    Avoided {
+        hangs: bool,
+        probe: Instant,
+    },
 }
 
 /// What a choice between endpoints goes by.
@@ -104,132 +135,165 @@ impl Standing {
         self.avoided.is_some()
     }
 
-    /// Begins to avoid the endpoint if it hangs.
-    pub(super) fn view(&mut self, now: Instant) -> View {
-        let is_overdue = |index, by| {
-            (self.unanswered.get(index)).is_some_and(|visit| self.overdue(visit, now) > by)
-        };
+    /// How it looks to a request that can shrug off failures of this `harm`. It begins to be avoided if
+    /// it hangs.
+    pub(super) fn view(&mut self, bearable: Harm, now: Instant) -> View {
         let pause = if self.in_flight > 0 {
             PATIENCE
         } else {
             PAUSES[0]
         };
-        let next_probe = || after(self.last_sent.unwrap_or(now), pause);
+        let silent_since = self.last_sent.unwrap_or(now);
+        let is_late = self.overdue(0, now) > 0.0;
+        if is_late && !self.is_avoided() && self.hangs(now) {
+            self.avoided = Some(Avoided::new(after(silent_since, pause), 0, Harm::Hangs));
+        }
+        let is_due = |probe, harm| probe <= now && (harm <= bearable || self.passes >= PASSES);
         let look = match self.avoided {
-            Some((probe, _)) => Look::Avoided(probe),
-            None if !is_overdue(0, 0.0) => Look::Good,
-            None if is_overdue(1, HANG) => Look::Avoided(self.avoided.insert((next_probe(), 0)).0),
-            None if next_probe() <= now => Look::Due,
+            Some(Avoided { probe, harm, .. }) if is_due(probe, harm) => Look::Due,
+            Some(Avoided { probe, harm, .. }) => Look::Avoided {
+                hangs: harm == Harm::Hangs,
+                probe,
+            },
+            None if !is_late => Look::Good,
+            None if is_due(after(silent_since, pause), Harm::Hangs) => Look::Due,
             None => Look::Late,
         };
         let freshness = self.freshness(now);
         View {
-            look: if matches!(look, Look::Avoided(probe) if probe <= now) {
-                Look::Due
-            } else {
-                look
-            },
-            load: self.in_flight + (self.failures * freshness * 16.0) as u32,
+            look,
+            load: self.in_flight + (self.failures.recent() * freshness * 16.0) as u32,
             latency: self.latency.map(|(mean, _)| mean),
             freshness,
         }
     }
 
-    /// Keeps others from probing while the attempt that is about to be sent is out.
-    pub(super) fn reserve_probe(&mut self, now: Instant) {
-        self.last_sent = Some(now);
-        if let Some((probe, _)) = &mut self.avoided {
-            *probe = after(now, PATIENCE).max(*probe);
+    /// Notes that a first attempt has considered it. If that will be a probe, no other may be.
+    pub(super) fn note_considered(&mut self, is_probe: bool, now: Instant) {
+        self.passes = self.passes.saturating_add(1);
+        if is_probe {
+            self.note_sent(now);
         }
     }
 
-    /// Makes a probe due, if it is avoided.
+    /// Makes a probe due, if it is avoided and does not hang.
     pub(super) fn hasten(&mut self, now: Instant) {
-        self.avoided = self.avoided.map(|_| (now, 0));
+        if let Some(avoided) = self
+            .avoided
+            .as_mut()
+            .filter(|avoided| avoided.harm != Harm::Hangs)
+        {
+            (avoided.probe, avoided.probes) = (now, 0);
+        }
     }
 
-    pub(super) fn begin(&mut self, now: Instant) -> Visit {
-        self.reserve_probe(now);
+    pub(super) fn begin(&mut self, is_timed: bool, now: Instant) -> Visit {
+        self.note_sent(now);
         (self.in_flight, self.tickets) = (self.in_flight + 1, self.tickets + 1);
         let visit = Visit {
             ticket: self.tickets,
             began: now,
             is_probe: self.is_avoided(),
+            is_timed,
         };
-        if self.unanswered.len() < MOST_UNANSWERED {
-            self.unanswered.push_back(visit);
+        if is_timed && self.unanswered.len() < MOST_UNANSWERED {
+            self.unanswered.push_back((visit, None));
         }
         visit
     }
 
     pub(super) fn end(&mut self, visit: Visit, sign: Sign, now: Instant) {
         self.in_flight = self.in_flight.saturating_sub(1);
-        if sign != Sign::Dropped {
-            let passed = (self.unanswered).partition_point(|older| older.ticket <= visit.ticket);
-            self.unanswered.drain(..passed);
-        } else if self.overdue(&visit, now) <= 0.0 {
-            self.unanswered.retain(|other| other.ticket != visit.ticket);
+        let at = (self.unanswered).partition_point(|(older, _)| older.ticket < visit.ticket);
+        let is_listed = self
+            .unanswered
+            .get(at)
+            .is_some_and(|(own, _)| own.ticket == visit.ticket);
+        match sign {
+            Sign::Dropped if is_listed && self.overdue(at, now) > 0.0 => {
+                self.unanswered[at].1 = Some(now)
+            }
+            Sign::Dropped => drop(is_listed.then(|| self.unanswered.remove(at))),
+            _ => drop(self.unanswered.drain(..at + usize::from(is_listed))),
         }
-        // A further failure of an older attempt says as much as the first probe would.
-        let confirms = matches!((sign, self.avoided), (Sign::Failed { .. }, Some((_, 0))));
-        let hint = match sign {
-            Sign::Answered => return self.note_answer(visit, now),
-            Sign::Failed { hint, cools } => self.note_failure(visit, (hint, cools), now),
-            Sign::Nothing | Sign::Dropped => Duration::ZERO,
-        };
-        if let Some((probe, failed)) = self.avoided.as_mut().filter(|_| visit.is_probe || confirms)
-        {
-            *failed = (*failed + 1).min(PAUSES.len() - 1);
-            *probe = after(now, PAUSES[*failed].max(hint));
-        }
-    }
-
-    fn note_answer(&mut self, visit: Visit, now: Instant) {
-        let took = now.saturating_duration_since(visit.began).as_secs_f64();
-        // After a long gap, the new sample is most of what is known.
-        let weight = (1.0 - self.freshness(now)).max(0.125);
-        self.latency = Some(self.latency.map_or((took, took / 2.0), |(mean, spread)| {
-            (
-                mean + (took - mean) * weight,
-                spread + ((took - mean).abs() - spread) / 4.0,
-            )
-        }));
-        self.note_result(0.0, now);
-        // A server that is failing may still finish the work that it took before.
-        if self.run.is_none_or(|(first, _)| visit.ticket > first) {
-            (self.run, self.avoided) = (None, None);
+        match (sign, &mut self.avoided) {
+            (Sign::Succeeded | Sign::Answered, _) => self.note_answer(visit, sign, now),
+            (_, Some(avoided)) => avoided.note_other(visit, sign, now),
+            (Sign::Failed { harm, hint, cools }, None) => {
+                let run = self.failures.note_other(visit.ticket, true);
+                let probe = after(now, PAUSES[0].max(capped(hint, cools)));
+                self.avoided = (run.or(cools.then_some(visit.ticket)))
+                    .map(|since| Avoided::new(probe, since, harm));
+                self.last_result = Some(now);
+            }
+            (Sign::Nothing | Sign::Dropped, None) => {
+                _ = self.failures.note_other(visit.ticket, false)
+            }
         }
     }
 
-    /// Returns how long the failure's hint keeps probes away.
-    fn note_failure(
-        &mut self,
-        visit: Visit,
-        (hint, cools): (Duration, bool),
-        now: Instant,
-    ) -> Duration {
-        let hint = if cools { hint } else { hint.min(LONGEST_HINT) };
-        // Where failures are common, it takes a longer run to show that something has changed.
-        let (_, left) = (self.run).get_or_insert((visit.ticket, 2 + (self.failures * 24.0) as u32));
-        *left = left.saturating_sub(1);
-        let avoids = *left == 0 || cools;
-        if !self.is_avoided() {
-            self.note_result(1.0, now);
-            self.avoided = avoids.then(|| (after(now, PAUSES[0].max(hint)), 0));
-        }
-        hint
-    }
-
-    fn note_result(&mut self, failed: f64, now: Instant) {
-        self.failures += (failed - self.failures) / 32.0;
+    /// Notes that the body of one of its answers broke or stalled.
+    pub(super) fn note_break(&mut self, now: Instant) {
         self.last_result = Some(now);
+        if self.failures.note_break() && !self.is_avoided() {
+            self.avoided = Some(Avoided::new(
+                after(now, PAUSES[1]),
+                self.tickets,
+                Harm::Hangs,
+            ));
+        }
     }
 
-    /// By how many seconds the answer to `visit` is later than this endpoint's answers are.
-    fn overdue(&self, visit: &Visit, now: Instant) -> f64 {
+    fn note_sent(&mut self, now: Instant) {
+        (self.last_sent, self.passes) = (Some(now), 0);
+        if let Some(avoided) = &mut self.avoided {
+            avoided.probe = after(now, PATIENCE).max(avoided.probe);
+        }
+    }
+
+    fn note_answer(&mut self, visit: Visit, sign: Sign, now: Instant) {
+        if visit.is_timed && sign == Sign::Succeeded {
+            let took = now.saturating_duration_since(visit.began).as_secs_f64();
+            // After a long gap, the new sample is most of what is known.
+            let weight = (1.0 - self.freshness(now)).max(0.125);
+            self.latency = Some(self.latency.map_or((took, took / 2.0), |(mean, spread)| {
+                (
+                    mean + (took - mean) * weight,
+                    spread + ((took - mean).abs() - spread) / 4.0,
+                )
+            }));
+        }
+        self.failures.note_answer(visit.ticket);
+        self.last_result = Some(now);
+        // A server that is failing may still finish the work that it took before.
+        self.avoided.take_if(|avoided| visit.ticket > avoided.since);
+    }
+
+    /// Callers may give up before an answer is long overdue, so many in a row show a hang too.
+    fn hangs(&self, now: Instant) -> bool {
+        let has_lasted = |(oldest, _): &(Visit, _)| {
+            now.saturating_duration_since(oldest.began).as_secs_f64() > HANG
+        };
+        let all_gave_up = self
+            .unanswered
+            .iter()
+            .take(8)
+            .all(|(_, dropped)| dropped.is_some());
+        self.overdue(1, now) > HANG
+            || (all_gave_up
+                && self.unanswered.len() >= 8
+                && self.unanswered.front().is_some_and(has_lasted))
+    }
+
+    /// By how many seconds the unanswered attempt with this index is later than the endpoint's answers are.
+    fn overdue(&self, index: usize, now: Instant) -> f64 {
         let usual = |(mean, spread): (f64, f64)| mean + (spread * 4.0).max(mean / 8.0) + 0.01;
-        let waited = now.saturating_duration_since(visit.began).as_secs_f64();
-        waited - self.latency.map_or(FIRST_ANSWER, usual)
+        self.unanswered.get(index).map_or(0.0, |(visit, dropped)| {
+            let waited = dropped
+                .unwrap_or(now)
+                .saturating_duration_since(visit.began);
+            waited.as_secs_f64() - self.latency.map_or(FIRST_ANSWER, usual)
+        })
     }
 
     /// From 1 down to 0 as the last result ages, so that an endpoint which gets no traffic for being
@@ -239,4 +303,32 @@ impl Standing {
             (self.last_result).map_or(0.0, |at| now.saturating_duration_since(at).as_secs_f64());
         4.0 / (4.0 + age * age)
     }
+}
+
+impl Avoided {
+    fn new(probe: Instant, since: u64, harm: Harm) -> Self {
+        Self {
+            probe,
+            probes: 0,
+            since,
+            harm,
+        }
+    }
+
+    /// Notes an attempt that got no answer.
+    fn note_other(&mut self, visit: Visit, sign: Sign, now: Instant) {
+        let mut pause = Duration::ZERO;
+        if let Sign::Failed { harm, hint, cools } = sign {
+            (self.harm, pause) = (harm, capped(hint, cools));
+        }
+        // A further failure of an older attempt says as much as the first probe would.
+        if visit.is_probe || (self.probes == 0 && matches!(sign, Sign::Failed { .. })) {
+            self.probes = (self.probes + 1).min(PAUSES.len() - 1);
+            self.probe = after(now, PAUSES[self.probes].max(pause));
+        }
+    }
+}
+
+fn capped(hint: Duration, cools: bool) -> Duration {
+    if cools { hint } else { hint.min(LONGEST_HINT) }
 }

@@ -96,8 +96,11 @@ where
     pub(crate) fn fall_short(&mut self, why: Shortfall, error: Option<BoxError>, progress: bool) {
         let (now, broke) = (self.route().now(), matches!(why, Shortfall::Broke(_)));
         let later = self.later(now);
-        if !broke {
-            later.confirm(false);
+        match why {
+            Shortfall::Broke(result) if result.verdict.is_transient() => {
+                (later.own.route).note_break(later.own.machine.previous());
+            }
+            _ => later.confirm(false),
         }
         let held = now.saturating_duration_since(later.handed_over);
         let permit = later.trial.take().map(|(permit, _)| permit);

@@ -21,4 +21,4 @@ pub(crate) use future::impl_future;
 pub use future::{ResponseFuture, WithReport};
 pub(crate) use route::{Endpoints, Route, Shared};
 pub(crate) use steps::reset;
-pub(crate) use trip::Trip;
+pub(crate) use trip::{Traits, Trip};

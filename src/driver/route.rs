@@ -8,7 +8,7 @@ use crate::destination::{
 };
 use crate::policy::{Hedge, Policy, Settings};
 use crate::report::{
-    Answer, EndpointNames, Event, EventKind, Interest, Observer, Report, Scoped, Target,
+    Answer, Attempt, EndpointNames, Event, EventKind, Interest, Observer, Report, Scoped, Target,
 };
 use crate::sync::{Mutex, lock};
 use crate::time::{Clock, Random};
@@ -224,6 +224,27 @@ impl Route {
             self.emit(Target::default(), EventKind::Finished(report));
         }
         out.map(|out| out.insert(report.clone()));
+    }
+
+    /// Tells the observers that the endpoint with this index is now avoided, or no longer is.
+    pub(super) fn tell_of_endpoint(&self, index: usize, is_avoided: bool) {
+        if let Some(name) = self.endpoint_names().and_then(|names| names.get(index)) {
+            let kind = if is_avoided {
+                EventKind::EndpointAvoided(name)
+            } else {
+                EventKind::EndpointBack(name)
+            };
+            self.emit(Target::default(), kind);
+        }
+    }
+
+    /// Holds it against the endpoint of `attempt`, if it has one, that its body broke or stalled.
+    pub(crate) fn note_break(&self, attempt: Option<&Attempt>) {
+        let index = attempt.and_then(Attempt::endpoint_index);
+        if let (Some(endpoints), Some(index), true) = (&self.endpoints, index, self.has_time()) {
+            let tell = |index, is_avoided| self.tell_of_endpoint(index, is_avoided);
+            endpoints.pool.note_break(index, self.now(), &tell);
+        }
     }
 
     pub(super) fn endpoint_names(&self) -> Option<&EndpointNames> {

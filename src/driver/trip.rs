@@ -4,17 +4,26 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::route::{Endpoints, Route};
-use crate::destination::{Destination, Ending, Look, Pool, Sign, Visit};
+use crate::destination::{Destination, Ending, Harm, Look, Pool, Sign, Visit};
 use crate::machine::{Classified, Machine, Place};
-use crate::report::{Answer, ErrorKind, EventKind, Report, Target, Verdict};
+use crate::report::{Answer, ErrorKind, Report, Verdict};
+
+/// What the choice of an endpoint needs to know of a request.
+#[derive(Clone, Copy)]
+pub(crate) struct Traits {
+    pub repeatable: bool,
+    /// Whether only its `Idempotency-Key` makes it so.
+    pub is_keyed: bool,
+    /// Whether its upload may take so long that the time of its answer says nothing of the endpoint.
+    pub uploads: bool,
+}
 
 pub(crate) struct Trip {
     route: Arc<Route>,
     endpoints: Arc<Endpoints>,
     /// The hash of the request's own budget key.
     budget_key: Option<u64>,
-    /// Whether only its `Idempotency-Key` makes the request safe to repeat.
-    is_keyed: bool,
+    traits: Traits,
     /// The service that may have applied it, and so knows that key.
     applied_by: Option<usize>,
     /// Where the next attempt goes.
@@ -25,18 +34,25 @@ pub(crate) struct Trip {
 
 impl Trip {
     /// Chooses the endpoint of a request's first attempt, if its route has any.
-    pub(crate) fn new(route: &Arc<Route>, budget_key: Option<u64>, is_keyed: bool) -> Option<Self> {
+    pub(crate) fn new(route: &Arc<Route>, budget_key: Option<u64>, traits: Traits) -> Option<Self> {
         let mut trip = Self {
             endpoints: route.endpoints.clone()?,
             route: route.clone(),
             budget_key,
-            is_keyed,
+            traits,
             applied_by: None,
             next: 0,
             running: Vec::new(),
         };
+        let harm = if traits.repeatable {
+            Harm::Applied
+        } else {
+            Harm::None
+        };
         let draw = (route.shared.random)();
-        let first = trip.pool().choose_first(draw, route.now(), &trip.tell());
+        let first = trip
+            .pool()
+            .choose_first(harm, draw, route.now(), &trip.tell());
         trip.next = first;
         Some(trip)
     }
@@ -53,7 +69,7 @@ impl Trip {
     pub(super) fn choose(&mut self, machine: &mut Machine, now: Instant) {
         if let Some((index, look)) = self.best(machine, now) {
             self.next = index;
-            machine.on_located(self.place(), !matches!(look, Look::Avoided(_)));
+            machine.on_located(self.place(), !matches!(look, Look::Avoided { .. }));
         }
     }
 
@@ -72,7 +88,7 @@ impl Trip {
 
     /// Notes that attempt `number` goes out now.
     pub(crate) fn begin(&mut self, number: u32, now: Instant) {
-        let visit = self.pool().begin(self.next, now);
+        let visit = self.pool().begin(self.next, !self.traits.uploads, now);
         self.running.reserve_exact(1);
         self.running.push((number, self.next, visit));
     }
@@ -91,9 +107,9 @@ impl Trip {
         if result.verdict == Verdict::Success {
             self.next = index;
             // An attempt that a later one at another endpoint has overtaken may never have ended.
-            let (hint, cools) = (Duration::ZERO, false);
+            let (harm, hint, cools) = (Harm::Hangs, Duration::ZERO, false);
             self.drop_running(now, |of, at| {
-                (of < number && at != index).then_some(Sign::Failed { hint, cools })
+                (of < number && at != index).then_some(Sign::Failed { harm, hint, cools })
             });
         }
     }
@@ -125,6 +141,11 @@ impl Trip {
     }
 
     fn sign(&self, result: &Classified, ending: &Ending) -> Sign {
+        let harm = match result.answer {
+            Answer::Error(ErrorKind::Timeout) => Harm::Hangs,
+            _ if result.elsewhere.unwrap_or(result.verdict) == Verdict::NotApplied => Harm::None,
+            _ => Harm::Applied,
+        };
         let (hint, cools) = (ending.hint, ending.cools);
         match result.answer {
             // These are faults of the caller's own, or of one tenant.
@@ -132,11 +153,9 @@ impl Trip {
             Answer::Status(429) if self.budget_key.is_some() => Sign::Nothing,
             // A request that fails again may be one that fails anywhere.
             _ if ending.failed > Some(1) && !cools => Sign::Nothing,
-            Answer::Status(500..) if result.verdict != Verdict::Success => {
-                Sign::Failed { hint, cools }
-            }
-            _ if result.healthy => Sign::Answered,
-            _ => Sign::Failed { hint, cools },
+            _ if result.verdict == Verdict::Success => Sign::Succeeded,
+            _ if result.healthy && !result.answer.blames_server() => Sign::Answered,
+            _ => Sign::Failed { harm, hint, cools },
         }
     }
 
@@ -155,10 +174,14 @@ impl Trip {
             .running
             .first()
             .map(|(_, index, _)| self.pool().service(*index));
-        let service = self.applied_by.or(running).filter(|_| self.is_keyed);
+        let service = self.applied_by.or(running).filter(|_| self.traits.is_keyed);
+        // There may be more dead replicas than attempts, so the last of several goes to a fallback.
+        let is_last_resort = machine.is_last_of_several();
         let objection = |index| {
             let may = service.is_none_or(|own| own == self.pool().service(index));
-            (may && is_wanted(index)).then(|| machine.objection(self.destination(index), now))
+            let least = u64::from(is_last_resort && self.pool().service(index) == 0);
+            (may && is_wanted(index))
+                .then(|| machine.objection(self.destination(index), now).max(least))
         };
         (self.pool()).choose_next(objection, (self.route.shared.random)(), now, &self.tell())
     }
@@ -172,15 +195,7 @@ impl Trip {
     }
 
     fn tell(&self) -> impl Fn(usize, bool) {
-        |index, is_avoided| {
-            let name = &self.endpoints.names[index];
-            let kind = if is_avoided {
-                EventKind::EndpointAvoided(name)
-            } else {
-                EventKind::EndpointBack(name)
-            };
-            self.route.emit(Target::default(), kind);
-        }
+        |index, is_avoided| self.route.tell_of_endpoint(index, is_avoided)
     }
 }
 

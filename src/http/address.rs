@@ -4,31 +4,34 @@ use http::header::HOST;
 use http::uri::{self, Authority, Scheme};
 use http::{HeaderMap, HeaderValue, Uri};
 
-/// A header is a credential if its name has one of these words, or one of these endings.
-const SECRET_WORDS: [&str; 12] = [
+/// A name is that of a credential if one of its words ends in one of these.
+const SECRET_WORDS: [&str; 14] = [
     "apikey",
     "auth",
     "authentication",
     "authorization",
     "cookie",
     "credential",
+    "credentials",
     "jwt",
     "password",
     "secret",
     "session",
+    "sessionid",
     "signature",
     "token",
 ];
-const SECRET_ENDINGS: [&str; 7] = [
-    "access-key",
-    "api-key",
-    "api_key",
-    "application-key",
-    "functions-key",
-    "private-key",
-    "subscription-key",
+/// So is one in which `key` follows one of these words.
+const SECRET_KEYS: [&str; 6] = [
+    "access",
+    "api",
+    "application",
+    "functions",
+    "private",
+    "subscription",
 ];
-const SECRET_PARAMETERS: [&str; 4] = ["access_token", "api-key", "api_key", "apikey"];
+/// A token with one of these in its name is a place in a list. Without it, the answer would be wrong.
+const PAGING: [&str; 3] = ["continuation", "next", "page"];
 /// The credentials that are usually among a reqwest client's default headers.
 const USUAL_DEFAULTS: [&str; 5] = [
     "api-key",
@@ -95,10 +98,7 @@ impl Address {
     fn target(&self, uri: &Uri) -> Option<uri::PathAndQuery> {
         let is_secret = |pair: &str| {
             let name = pair.split('=').next().unwrap_or(pair);
-            self.is_fallback
-                && SECRET_PARAMETERS
-                    .iter()
-                    .any(|secret| name.eq_ignore_ascii_case(secret))
+            self.is_fallback && names_a_credential(&name.to_ascii_lowercase())
         };
         let mut target = format!("{}{}", self.prefix, uri.path());
         let pairs = uri.query().into_iter().flat_map(|query| query.split('&'));
@@ -109,9 +109,13 @@ impl Address {
     }
 }
 
-/// Whether a header with this `name`, in lower case, usually holds a credential.
+/// Whether a header or a query parameter with this `name`, in lower case, usually holds a credential.
 pub(crate) fn names_a_credential(name: &str) -> bool {
-    name.split(['-', '_'])
-        .any(|word| SECRET_WORDS.contains(&word))
-        || SECRET_ENDINGS.iter().any(|ending| name.ends_with(ending))
+    let words = name.split(['-', '_']);
+    let is_secret = |word: &str| SECRET_WORDS.iter().any(|secret| word.ends_with(secret));
+    let is_key = |(first, second)| SECRET_KEYS.contains(&first) && second == "key";
+    (words.clone().any(is_secret) || words.clone().zip(words.skip(1)).any(is_key))
+        && !(name.ends_with("token")
+            && PAGING.iter().any(|word| name.contains(word))
+            && !name.contains("auth"))
 }

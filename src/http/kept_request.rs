@@ -15,12 +15,13 @@ use super::head::{Head, host_of};
 use super::idle::Idle;
 use super::keeper::Keeper;
 use super::libraries::Inner;
+use super::replay::Recording;
 use super::request_body::{BodyFactory, KeptBody};
 use super::route::HttpRoute;
 use super::trace::{Guard, Trace};
 use super::{deadline, grpc, safety};
 use crate::destination::Destination;
-use crate::driver::{Abort, Edited, Trip};
+use crate::driver::{Abort, Edited, Traits, Trip};
 use crate::machine::Sending;
 use crate::policy::HookFuture;
 use crate::rare::Rare;
@@ -59,7 +60,7 @@ impl Extras {
         request: &mut Request<B>,
         route: &HttpRoute,
         inner: Inner,
-        is_keyed: bool,
+        traits: Traits,
     ) {
         if matches!(inner, Inner::Handlers | Inner::Channel) {
             self.obstacle = Some((
@@ -68,7 +69,7 @@ impl Extras {
             ));
         } else if request.uri().authority().is_some() {
             // Otherwise a `Host` header has matched the route, and anyone may have set that.
-            self.trip = Trip::new(&route.core, self.options.budget_key, is_keyed);
+            self.trip = Trip::new(&route.core, self.options.budget_key, traits);
         }
         let Some(trip) = &self.trip else { return };
         let mut uri = take(request.uri_mut());
@@ -166,10 +167,6 @@ impl<B> KeptRequest<B> {
             })
         };
         let mut extras = Rare(options.map(extras));
-        if route.addresses.is_some() {
-            let is_keyed = own.is_none() && !route.is_idempotent(request.method(), grpc);
-            (extras.0.get_or_insert_default()).begin_trip(request, &route, inner, is_keyed);
-        }
         if inner == Inner::Handlers && (grpc || route.core.interrupts) {
             let carried = deadline::carried(request.headers(), grpc);
             deadline::attach(
@@ -199,6 +196,16 @@ impl<B> KeptRequest<B> {
             }
             None => KeptBody::Nothing,
         };
+        if route.addresses.is_some() {
+            let is_long = |stream: &Recording| stream.len().is_none_or(|len| len > BUFFERED as u64);
+            let traits = Traits {
+                repeatable,
+                is_keyed: own.is_none() && !route.is_idempotent(request.method(), grpc),
+                // A gRPC call never states its length, and is seldom long.
+                uploads: !grpc && body.recording().is_some_and(is_long),
+            };
+            (extras.0.get_or_insert_default()).begin_trip(request, &route, inner, traits);
+        }
         Self {
             route,
             head: head.unwrap_or_default(),

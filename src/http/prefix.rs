@@ -32,7 +32,7 @@ pub(crate) struct Prefixed<B: Body> {
     /// The trailers or the error that the body ended on.
     last: Option<Result<Frame<Bytes>, Fault<B::Error>>>,
     /// Ends `rest` if it stalls.
-    pub idle: Option<Idle>,
+    pub idle: Option<Box<Idle>>,
     hint: SizeHint,
     /// Once it is being drained: the bytes seen so far, and the charge for those in `read`.
     drained: Option<(usize, Charge)>,
@@ -163,7 +163,7 @@ impl<B: Body<Data = Bytes>> Prefixed<B> {
         };
         let polled = rest.as_mut().poll_frame(cx);
         if (self.idle.as_mut()).is_some_and(|idle| idle.has_stalled(&polled, cx)) {
-            let reason = match self.idle.as_ref().is_some_and(Idle::is_out_of_time) {
+            let reason = match self.idle.as_deref().is_some_and(Idle::is_out_of_time) {
                 true => StopReason::CallerDeadline,
                 false => StopReason::NotResumable,
             };

@@ -37,7 +37,7 @@ enum State<B: Body> {
 struct Opened<B: Body> {
     body: Prefixed<B>,
     /// Once the caller has it: the route that hears if it fails, and the response's report.
-    origin: Option<(Arc<HttpRoute>, Report)>,
+    origin: Option<Box<(Arc<HttpRoute>, Report)>>,
 }
 
 /// A body that continues itself.
@@ -113,7 +113,8 @@ impl<B: Body<Data = Bytes>> ResponseBody<B> {
     /// Makes the body fail if it stalls.
     pub(super) fn watch(&mut self, mut idle: Idle) {
         idle.stop();
-        self.open().map(|opened| opened.body.idle.insert(idle));
+        self.open()
+            .map(|opened| opened.body.idle.insert(Box::new(idle)));
     }
 
     pub(crate) fn unwatch(&mut self) {
@@ -169,7 +170,7 @@ impl<B: Body<Data = Bytes>> ResponseBody<B> {
             self.state = State::Passed(Some(route.clone()));
         } else if let Some(opened) = self.open() {
             opened.body.hand_over();
-            opened.origin = Some((route.clone(), report.clone()));
+            opened.origin = Some(Box::new((route.clone(), report.clone())));
         }
     }
 }
@@ -179,7 +180,7 @@ impl<B: Body> State<B> {
     #[cold]
     fn fail(&mut self, fault: Fault<B::Error>) -> BodyError<B::Error> {
         let (route, report) = match self {
-            Self::Opened(opened) => opened.origin.take().unzip(),
+            Self::Opened(opened) => opened.origin.take().map(|origin| *origin).unzip(),
             Self::Passed(route) => (take(route), None),
             Self::Resuming(_) => (None, None),
         };
@@ -187,6 +188,7 @@ impl<B: Body> State<B> {
         let is_truncated = matches!(fault, Fault::Truncated);
         let error = BodyError::new(fault, report);
         if let Some(route) = route.filter(|_| !is_truncated) {
+            route.core.note_break(error.report().decisive());
             (route.core).emit(Target::default(), EventKind::BodyFailed(error.report()));
         }
         error

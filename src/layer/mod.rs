@@ -16,3 +16,4 @@ pub use overrides::Override;
 pub use retry_layer::RetryLayer;
 pub use service::{Client, Retry, Server};
 pub(crate) use table::LayerSettings;
+pub use typed::Lent;

@@ -1,20 +1,42 @@
 //! Async closures that borrow from their caller, and whose errors keep their type.
 
-use std::convert::Infallible;
 use std::future::poll_fn;
+use std::ops::{Deref, DerefMut};
 use std::pin::pin;
+use std::sync::Arc;
+
+use tokio::sync::{Mutex, OwnedMutexGuard};
 
 use super::closure::start;
 use super::retry_layer::RetryLayer;
 use crate::plain::{Plain, Typed};
 use crate::report::{Report, StopReason, TypedError, Verdict};
-use crate::sync::{Mutex, lock};
+
+/// The context of [`run_typed`](RetryLayer::run_typed), while one attempt has it.
+// An `AsyncFnMut` could borrow by itself, but rustc cannot prove that its future is `Send`.
+pub struct Lent<C>(OwnedMutexGuard<C>);
+
+impl<C> Deref for Lent<C> {
+    type Target = C;
+
+    fn deref(&self) -> &C {
+        &self.0
+    }
+}
+
+impl<C> DerefMut for Lent<C> {
+    fn deref_mut(&mut self) -> &mut C {
+        &mut self.0
+    }
+}
+
+partial_debug!(Lent<C>);
 
 impl<P> RetryLayer<P> {
     /// Retries an async closure as `classify` says, and gives its error back with its own type.
     ///
-    /// The closure may borrow mutably, as from a connection, so its attempts are never hedged. Calls
-    /// with any types share the layer's default policy and one bucket of its budget. Verdicts mean
+    /// Each attempt in turn is lent the `context`, such as a `&mut` connection or `()`, so none is hedged.
+    /// Calls with any types share the layer's default policy and one bucket of its budget. Verdicts mean
     /// what they do for [`plain`](RetryLayer::plain), and the policy's `classify_error` is not asked.
     ///
     /// ```
@@ -24,7 +46,7 @@ impl<P> RetryLayer<P> {
     /// let retry = RetryLayer::new(Policy::default());
     /// let mut replies = vec![Err("no such topic"), Err("busy")];
     /// let result: Result<(), _> = retry
-    ///     .run_typed(async || replies.pop().unwrap(), |result| match result {
+    ///     .run_typed(&mut replies, async |mut replies| replies.pop().unwrap(), |result| match result {
     ///         Ok(_) => Verdict::Success,
     ///         Err("busy") => Verdict::NotApplied,
     ///         Err(_) => Verdict::Permanent,
@@ -34,17 +56,31 @@ impl<P> RetryLayer<P> {
     /// assert_eq!((failed.report().attempts(), failed.into_error()), (2, Some("no such topic")));
     /// # }
     /// ```
-    pub async fn run_typed<T, E>(
+    pub async fn run_typed<C, F, T, E>(
         &self,
-        work: impl AsyncFnMut() -> Result<T, E>,
+        context: C,
+        mut work: impl FnMut(Lent<C>) -> F,
         classify: impl Fn(&Result<T, E>) -> Verdict,
-    ) -> Result<T, TypedError<E>> {
-        let home = Mutex::new(Some(work));
+    ) -> Result<T, TypedError<E>>
+    where
+        F: Future<Output = Result<T, E>>,
+    {
+        let context = Arc::new(Mutex::new(context));
+        let work = move || {
+            attempt(
+                context
+                    .clone()
+                    .try_lock_owned()
+                    .ok()
+                    .map(Lent)
+                    .map(&mut work),
+            )
+        };
         let plain = Plain {
             classifier: Typed(classify),
             hook: (),
         };
-        let (mut running, mut report) = (pin!(start(self, || attempt(&home), |_| plain)), None);
+        let (mut running, mut report) = (pin!(start(self, work, |_| plain)), None);
         let result = poll_fn(|cx| running.as_mut().drive(|_| {}, Some(&mut report), cx)).await;
         let error = match result {
             Ok(Ok(value)) => return Ok(value),
@@ -57,21 +93,8 @@ impl<P> RetryLayer<P> {
     }
 }
 
-/// The closure, while an attempt runs it. It goes home when that ends or is dropped.
-struct Loan<'a, W>(Option<W>, &'a Mutex<Option<W>>);
-
-impl<W> Drop for Loan<'_, W> {
-    fn drop(&mut self) {
-        *lock(self.1) = self.0.take();
-    }
-}
-
-/// To the driver, the work's whole result is a response, so its error needs no conversion.
-async fn attempt<R>(home: &Mutex<Option<impl AsyncFnMut() -> R>>) -> Result<R, Infallible> {
-    let mut loan = Loan(lock(home).take(), home);
-    match &mut loan.0 {
-        Some(work) => Ok(work().await),
-        // One attempt is dropped before the next begins.
-        None => std::future::pending().await,
-    }
+/// To the driver, the work's whole result is a response, so its error needs no conversion. There is no
+/// work if an earlier attempt has kept the context.
+async fn attempt<F: Future>(work: Option<F>) -> Result<F::Output, std::fmt::Error> {
+    Ok(work.ok_or(std::fmt::Error)?.await)
 }

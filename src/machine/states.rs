@@ -387,6 +387,11 @@ impl Machine {
         (self.notes.as_ref()).map_or(0, |notes| notes.hosts.objection(to, now, latest))
     }
 
+    /// Whether the next attempt is the last, and at least three came before it.
+    pub(crate) fn is_last_of_several(&self) -> bool {
+        self.counted() >= 3 && self.counted() == self.policy.settings().max_attempts - 1
+    }
+
     /// Whether no hint keeps the request from going `to` an endpoint now.
     pub(crate) fn is_open(&self, to: Destination, now: Instant) -> bool {
         (self.host(to).hint)
@@ -432,6 +437,8 @@ impl Machine {
         let attempt = self.attempts.next().at(self.endpoint());
         if attempt.role != Role::First {
             self.allows(now)?;
+        } else if self.until().is_some_and(|until| until <= now) {
+            return Err(StopReason::CallerDeadline);
         }
         let is_last = self.counted().saturating_add(1) >= self.policy.settings().max_attempts;
         Ok(Sending {

@@ -133,6 +133,15 @@ impl Answer {
         )
     }
 
+    /// Whether it says that the server is at fault or overloaded, whether or not it is retried.
+    pub(crate) fn blames_server(self) -> bool {
+        // UNKNOWN, RESOURCE_EXHAUSTED, INTERNAL, UNAVAILABLE and DATA_LOSS.
+        matches!(
+            self,
+            Self::Status(429 | 500..) | Self::Grpc(2 | 8 | 13..=15)
+        )
+    }
+
     /// Whether the connection may be the cause, if this is a transient failure.
     pub(crate) fn may_blame_connection(self) -> bool {
         match self {

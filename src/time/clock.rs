@@ -28,7 +28,8 @@ pub trait Clock: Send + Sync + 'static {
     fn sleep_until(&self, due: Instant, kind: SleepKind) -> Sleep;
 }
 
-/// tokio's clock, paused time included. Its sleeps need a runtime with the time driver on.
+/// tokio's clock, paused time included. Its sleeps need a tokio runtime with the time driver on, and
+/// panic without one. Implement [`Clock`] to use another runtime.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct TokioClock;
 

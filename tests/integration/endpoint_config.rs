@@ -20,7 +20,11 @@ async fn a_file_of_the_second_format_means_what_it_did() {
         ),
         (
             "http://api.first.example/",
-            ["ride_out: 20s", "idle_timeout: None", "resume: true"],
+            [
+                "inner_layer_decides: false",
+                "idle_timeout: None",
+                "resume: true",
+            ],
         ),
     ] {
         assert!(

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep};
+use tower::{Layer, Service};
 use tower_reprise::testing::Step;
 use tower_reprise::{EventKind, Hedge, Override, Policy, Report, RetryLayer, StopReason};
 
@@ -234,4 +235,135 @@ async fn a_reload_keeps_the_health_of_the_endpoints_that_stay() {
         .replace(routes(exact(), replicas(&["c", "a"])));
     traffic(&fleet, &layer, 50, ms(10)).await;
     assert_eq!(fleet.counts(["a", "b", "c"]), [2, 5, 50]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_few_quick_errors_among_slow_answers_move_no_first_attempts() {
+    for (gap, latency) in [(50, 10_000), (2, 800)] {
+        let mut rng = fastrand::Rng::with_seed(1);
+        let step = |_| {
+            if rng.f64() < 0.01 {
+                status(503)
+            } else {
+                status(200).after(ms(latency))
+            }
+        };
+        let fleet = Fleet::default().with("host.test", Vec::from_iter((0..10_000).map(step)));
+        traffic(&fleet, &routed(exact(), fallbacks(&["a"])), 10_000, ms(gap)).await;
+        assert!(
+            fleet.seen("host.test").len() > 9700,
+            "{:?}",
+            fleet.counts(["host.test", "a"])
+        );
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn rare_requests_are_not_all_spent_on_probes_that_lose_them() {
+    for bad in [status(503), Step::hang()] {
+        let (fleet, layer) = (
+            Fleet::default().with("a", [bad]),
+            routed(exact(), replicas(&["a", "b"])),
+        );
+        for _ in 0..200 {
+            tokio::spawn(fleet.send(&layer, post()));
+            sleep(secs(60)).await;
+        }
+        assert!(
+            (2..=22).contains(&fleet.seen("a").len()),
+            "{}",
+            fleet.seen("a").len()
+        );
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_grpc_replica_that_fails_fast_is_avoided() {
+    let fleet = Fleet::default()
+        .with("a", [status(200).header("grpc-status", "13")])
+        .with("b", [status(200).after(ms(50))]);
+    let layer = routed(exact(), replicas(&["a", "b"]));
+    for _ in 0..200 {
+        fleet
+            .send(
+                &layer,
+                with_header(post(), "content-type", "application/grpc"),
+            )
+            .await;
+    }
+    assert!(fleet.seen("a").len() <= 6, "{}", fleet.seen("a").len());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_replica_whose_bodies_break_or_stall_gets_little() {
+    let (file, chunked) = (Step::file("text"), status(200).body("text"));
+    for (bad, good) in [
+        (file.clone().stall_after(2), file),
+        (chunked.clone().break_after(2), chunked),
+    ] {
+        let fleet = Fleet::default()
+            .with("a", [bad])
+            .with("b", [good.after(ms(20))]);
+        let mut client = routed(exact().idle_timeout(secs(1)), replicas(&["a", "b"]))
+            .resuming()
+            .layer(fleet.client());
+        for _ in 0..500 {
+            read_all(client.call(get()).await.unwrap().body_mut()).await;
+        }
+        assert!(fleet.seen("a").len() <= 25, "{}", fleet.seen("a").len());
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn slow_uploads_and_a_few_callers_that_gave_up_are_no_hang_but_many_are() {
+    let (fleet, layer) = (Fleet::default(), routed(exact(), fallbacks(&["a"])));
+    let give_up = async |count| {
+        fleet.set("host.test", [Step::hang()]);
+        for _ in 0..count {
+            let _ = tokio::time::timeout(ms(300), fleet.send(&layer, get())).await;
+        }
+    };
+    traffic(&fleet, &layer, 10, ms(10)).await;
+    let uploads =
+        [pipe(), pipe()].map(|(feed, body)| (feed, tokio::spawn(fleet.send(&layer, put(body)))));
+    give_up(2).await;
+    sleep(secs(600)).await;
+    fleet.set("host.test", [200]);
+    traffic(&fleet, &layer, 50, ms(0)).await;
+    assert_eq!(fleet.counts(["host.test", "a"]), [50, 0]);
+    drop(uploads);
+    give_up(20).await;
+    assert!(fleet.seen("a").len() >= 10);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_fallback_is_asked_however_many_replicas_are_dead() {
+    let hosts = ["a", "b", "c", "d", "e", "f", "g"];
+    let fleet = hosts.iter().fold(Fleet::default(), |fleet, host| {
+        fleet.with(host, [Step::refuse()])
+    });
+    let layer = routed(
+        Policy::builder(),
+        replicas(&hosts).and_fallbacks(["http://spare"]),
+    );
+    assert_eq!(failures(traffic(&fleet, &layer, 100, ms(5)).await).await, 0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_fallback_that_fails_briefly_still_comes_before_a_primary_that_hangs() {
+    let (fleet, layer) = (
+        Fleet::default(),
+        routed(exact().max_attempts(1), fallbacks(&["a"])),
+    );
+    traffic(&fleet, &layer, 10, ms(100)).await;
+    fleet.set("host.test", [Step::hang()]);
+    traffic(&fleet, &layer, 50, ms(100)).await;
+    fleet.set("host.test", [Step::hang()]);
+    fleet.set("a", [500, 500, 200]);
+    traffic(&fleet, &layer, 100, ms(100)).await;
+    assert!(
+        fleet.seen("host.test").len() <= 2,
+        "{}",
+        fleet.seen("host.test").len()
+    );
 }

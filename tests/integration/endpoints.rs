@@ -136,13 +136,17 @@ async fn each_endpoint_gets_its_own_path_host_and_credentials() {
     let endpoints = Endpoints::replicas(["http://a:81/one/"])
         .and_fallbacks([keyed("https://b/two"), "http://c".into()]);
     let fleet = Fleet::default().with("a", [503]).with("b", [503]);
-    let mut request = request("GET", "http://user:pass@host.test/p?q=1&api_key=k&r", "");
+    let mut request = request(
+        "GET",
+        "http://user:pass@host.test/p?q=1&api_key=k&pageToken=r&client_secret=s",
+        "",
+    );
     for name in [
         "host",
         "authorization",
         "cookie",
         "x-api-key",
-        "x-vault-token",
+        "x-authtoken",
         "x-custom",
         "accept",
     ] {
@@ -163,13 +167,13 @@ async fn each_endpoint_gets_its_own_path_host_and_credentials() {
     };
     assert_eq!(
         sent("a"),
-        "http://a:81/one/p?q=1&api_key=k&r accept=caller authorization=caller cookie=caller host=a:81 x-api-key=caller x-custom=caller x-vault-token=caller"
+        "http://a:81/one/p?q=1&api_key=k&pageToken=r&client_secret=s accept=caller authorization=caller cookie=caller host=a:81 x-api-key=caller x-authtoken=caller x-custom=caller"
     );
     assert_eq!(
         sent("b"),
-        "https://b/two/p?q=1&r accept=caller authorization=own host=b x-extra=1"
+        "https://b/two/p?q=1&pageToken=r accept=caller authorization=own host=b x-extra=1"
     );
-    assert_eq!(sent("c"), "http://c/p?q=1&r accept=caller host=c");
+    assert_eq!(sent("c"), "http://c/p?q=1&pageToken=r accept=caller host=c");
     assert!(fleet.seen("b")[0].head.headers["x-extra"].is_sensitive());
 }
 

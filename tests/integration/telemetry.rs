@@ -103,7 +103,7 @@ async fn a_report_prints_and_serializes_each_attempt() {
         "{text}"
     );
     assert!(
-        ["POST", "`idempotent`", "asked for 2s"]
+        ["may have taken effect", "`idempotent`", "asked for 2s"]
             .iter()
             .all(|part| lines[0].contains(part))
     );

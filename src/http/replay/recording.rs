@@ -44,6 +44,11 @@ impl Recording {
         (recording, reader)
     }
 
+    /// The most bytes that the body has, if its source said.
+    pub(crate) fn len(&self) -> Option<u64> {
+        self.hint.upper()
+    }
+
     /// Why the body cannot be sent again, if so.
     pub(crate) fn why_lost(&self) -> Option<StopReason> {
         lock(&self.shared).closed
