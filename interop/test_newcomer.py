@@ -78,6 +78,6 @@ class Newcomer(Case):
                 self.assertIn(fix, done.stderr)
 
     def test_the_compiler_points_from_a_client_layer_on_a_router_to_the_server_layer(self) -> None:
-        for wrong in ["axum::Router::<()>::new().layer(layer);", "axum::routing::get::<_, _, ()>(async || ()).layer(layer);"]:
+        for wrong in ["axum::Router::<()>::new().layer(layer);", "axum::Router::<()>::new().route(\"/\", axum::routing::get(async || ()).layer(layer));"]:
             done = self.cargo(f'path = "{ROOT}", features = ["axum"]', WRAP.format(wrong), "check", more='axum = "0.8"\n')
             self.assertIn("use `RetryLayer::server` in place of `RetryLayer::new`", done.stderr)

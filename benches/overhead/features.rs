@@ -111,6 +111,44 @@ pub fn run(runtime: &Runtime) {
         };
         versus(own, ours(policy(), inner()), tower(inner()))
     });
+    table.race("hard limit (tower: + `Timeout`)", || {
+        let limit = Override::new().until(std::time::Instant::now() + SECOND * 3600);
+        let peer = tower(tower::timeout::Timeout::new(inner(), SECOND));
+        versus(
+            get,
+            RetryLayer::new(Policy::default())
+                .with_override(limit)
+                .layer(inner()),
+            peer,
+        )
+    });
+    table.race("idle timeout", || {
+        versus(
+            get,
+            ours(policy().idle_timeout(SECOND), inner()),
+            tower(inner()),
+        )
+    });
+    table.race("resuming, with nothing to resume", || {
+        versus(
+            get,
+            RetryLayer::new(Policy::default())
+                .resuming()
+                .layer(service_fn(|request: Request| {
+                    later::<Response>(request, 200)
+                })),
+            tower(inner()),
+        )
+    });
+    table.race("`clone_body`", || {
+        let layer =
+            RetryLayer::new(Policy::default()).clone_body(|body: &Full<Bytes>| Some(body.clone()));
+        versus(get, layer.layer(inner()), tower(inner()))
+    });
+    table.race("`classify_stream`, handed over by the head", || {
+        let classified = policy().classify_stream(1024, |_, _, _| tower_reprise::Scan::HandOver);
+        versus(get, ours(classified, inner()), tower(inner()))
+    });
     let post = || {
         let mut request = Shape {
             fresh: true,

@@ -91,7 +91,7 @@ where
 }
 
 /// Two threads at once, each with a clone of `service`. It gives the time of one thread's call.
-fn two_threads<S: Service<Request> + Clone + Send + 'static>(service: S) -> Batch<'static> {
+pub fn two_threads<S: Service<Request> + Clone + Send + 'static>(service: S) -> Batch<'static> {
     const CALLS: u32 = 20_000;
     Box::new(move || {
         let gate = &Barrier::new(2);
@@ -173,6 +173,12 @@ pub fn run() {
         let ours = RetryLayer::plain(policy, verdict).layer(inner());
         table.race(case, || plain_field(case, calls(1000, || 7_u64, ours)));
     }
+    table.race("`run_typed`, no deadline", || {
+        let layer = RetryLayer::new(unlimited());
+        let ours =
+            move |()| assert!(spin(layer.run_typed((), |_| later(7_u64, 200), verdict)).is_ok());
+        plain_field("no deadline", each(1000, || (), ours))
+    });
     table.race("closure, no deadline", || {
         let (layer, work) = (RetryLayer::new(unlimited()), || later::<u16>(7_u64, 200));
         let ours = move |()| assert!(spin(layer.run_idempotent(work)).is_ok());

@@ -129,9 +129,10 @@ fn row(case: &str, mut entries: Vec<(&str, Batch<'_>)>) {
                 .position(|(n, _)| *n == name)
                 .map(|at| share(&times[at]))
         };
-        let [ours, idle, peer] = [OURS, IDLE, "peer"].map(|name| of(name).unwrap_or_default());
+        let [ours, idle, middleware, peer] =
+            [OURS, IDLE, "middleware", "peer"].map(|name| of(name).unwrap_or_default());
         println!(
-            "| {case} | {} | **{ours}** | {idle} | {peer} |",
+            "| {case} | {} | **{ours}** | {idle} | {middleware} | {peer} |",
             nanos(times[0])
         );
     }
@@ -140,7 +141,13 @@ fn row(case: &str, mut entries: Vec<(&str, Batch<'_>)>) {
 pub fn run(runtime: &Runtime) {
     heading(
         "On loopback",
-        &["bare", OURS, "a layer that does nothing", "reqwest-retry"],
+        &[
+            "bare",
+            OURS,
+            "a layer that does nothing",
+            "ours as a middleware",
+            "reqwest-retry",
+        ],
     );
     let retry = &RetryLayer::new(Policy::default());
     let base = &serve(runtime, app());
@@ -158,6 +165,9 @@ pub fn run(runtime: &Runtime) {
     let middleware = reqwest_retry::RetryTransientMiddleware::new_with_policy(backoff);
     let reqwest_retry = &reqwest_middleware::ClientBuilder::new(reqwest.clone())
         .with(middleware)
+        .build();
+    let ours_middleware = &reqwest_middleware::ClientBuilder::new(reqwest.clone())
+        .with(retry.clone())
         .build();
     let channel = Channel::from_shared(base.clone()).unwrap().connect_lazy();
 
@@ -191,6 +201,11 @@ pub fn run(runtime: &Runtime) {
                 }),
             ),
         ];
+        let send = move || ours_middleware.execute(builder().build().unwrap());
+        entries.push((
+            "middleware",
+            load.batch(runtime, async move || read(send().await.unwrap()).await),
+        ));
         // It refuses a streamed body.
         if load.0 == 0 {
             let send = move || reqwest_retry.execute(builder().build().unwrap());

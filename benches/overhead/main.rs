@@ -8,6 +8,7 @@ mod peers;
 mod race;
 mod replicas;
 mod scale;
+mod trouble;
 
 fn main() {
     let runtime = tokio::runtime::Builder::new_current_thread()
@@ -18,6 +19,7 @@ fn main() {
     first_try::run();
     features::run(&runtime);
     replicas::run(&runtime);
+    trouble::run();
     scale::run();
     loopback::run(&runtime);
 }

@@ -12,6 +12,7 @@ use proptest::prelude::*;
 use tower::{Layer, Service, service_fn};
 use tower_reprise::{Body, BoxError, Hedge, Policy};
 
+use crate::fleet::{replicas, routed};
 use crate::rig::*;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -142,7 +143,7 @@ fn read(
     len: usize,
     range: Option<Range<usize>>,
     turns: Vec<Turn>,
-    hedges: bool,
+    (hedges, has_endpoints): (bool, bool),
 ) -> (Bytes, bool, usize) {
     let calls = Arc::new(AtomicUsize::new(0));
     let counted = calls.clone();
@@ -162,7 +163,11 @@ fn read(
         ),
         None => get(),
     };
-    let layer = layer(Policy::builder().hedge(hedges.then_some(Hedge::After(secs(1)))));
+    let policy = Policy::builder().hedge(hedges.then_some(Hedge::After(secs(1))));
+    let layer = match has_endpoints {
+        true => routed(policy, replicas(&["a", "b"]).and_fallbacks(["http://c"])),
+        false => layer(policy),
+    };
     let (bytes, error) = paused(async {
         let mut response = layer
             .with_seed(1)
@@ -185,11 +190,11 @@ proptest! {
         len in 1..60_000_usize,
         ends in proptest::option::of((0..60_000_usize, 0..60_000_usize)),
         turns in proptest::collection::vec(turn(), 2..12),
-        hedges: bool,
+        settings: (bool, bool),
     ) {
         let range = ends.map(|(a, b)| (a % len).min(b % len)..(a % len).max(b % len) + 1);
         let wanted = noise(len, 1).slice(range.clone().unwrap_or(0..len));
-        let (bytes, failed, calls) = read(len, range, turns, hedges);
+        let (bytes, failed, calls) = read(len, range, turns, settings);
         prop_assert!(wanted.starts_with(&bytes));
         prop_assert_eq!(failed, bytes.len() < wanted.len());
         prop_assert!(calls <= 5 + 4 * (bytes.len() / 4096), "{}", calls);
@@ -201,7 +206,7 @@ proptest! {
         cuts in proptest::collection::vec((4096..9000_usize, 0..3, 1..5000_usize), 2..8),
     ) {
         let turn = |(at, kind, chunk): (_, i32, _)| (Server::Honest, [Link::Breaks, Link::Stalls, Link::Ends][kind as usize](at), chunk);
-        let (bytes, failed, _) = read(len, None, cuts.into_iter().map(turn).collect(), false);
+        let (bytes, failed, _) = read(len, None, cuts.into_iter().map(turn).collect(), (false, false));
         prop_assert!(!failed && bytes == noise(len, 1));
     }
 }

@@ -324,13 +324,6 @@ async fn a_lone_request_rides_out_the_restart_of_all_its_replicas() {
     }
 }
 
-async fn serve(app: axum::Router) -> String {
-    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let url = format!("http://{}", listener.local_addr().unwrap());
-    tokio::spawn(axum::serve(listener, app).into_future());
-    url
-}
-
 #[tokio::test]
 async fn reqwests_default_credentials_stay_behind_too() {
     let seen = Arc::new(Mutex::new(Vec::new()));

@@ -1,4 +1,4 @@
-//! What must hold for any policy, faults, body, poll order and cancellation.
+//! What must hold for any policy, faults, body, poll order, cancellation and reload.
 //!
 //! Several requests share a layer on a `MockClock`. Each is polled only when it has been woken, in
 //! a generated order, so a lost wake-up shows as a request that never ends.
@@ -106,7 +106,7 @@ fn settings() -> impl Strategy<Value = Settings> {
 }
 
 impl Settings {
-    fn layer(&self) -> RetryLayer {
+    fn routes(&self) -> Routes {
         let policy = self.builder.clone().build().unwrap();
         let replicas = (0..self.endpoints.0).map(|n| format!("http://replica{n}"));
         let fallback = |n| {
@@ -114,14 +114,14 @@ impl Settings {
         };
         let fallbacks = (0..self.endpoints.1).map(fallback);
         let endpoints = match self.endpoints {
-            (0, 0) => return RetryLayer::new(policy),
+            (0, 0) => return policy.into(),
             (0, _) => Endpoints::fallbacks(fallbacks),
             (_, 0) => Endpoints::replicas(replicas),
             _ => Endpoints::replicas(replicas).and_fallbacks(fallbacks),
         };
         let routes =
             Routes::builder(policy.clone()).route_to(Match::host("host.test"), policy, endpoints);
-        RetryLayer::new(routes.build().unwrap())
+        routes.build().unwrap()
     }
 }
 
@@ -433,10 +433,12 @@ proptest! {
     #[test]
     fn the_promises_hold(settings in settings(), plans in vec(plan(), 1..6), seed: u64) {
         let (clock, spawned) = (MockClock::new(), Spawned::default());
-        let layer = settings.layer().with_clock(clock.clone()).with_seed(seed);
+        let layer = RetryLayer::new(settings.routes()).with_clock(clock.clone()).with_seed(seed);
         let layer = layer.with_replay_memory(MEMORY);
         let begin = |plan: &Plan| start(&layer, &clock, plan.clone(), &spawned);
         let (tasks, ledgers): (Vec<_>, Vec<_>) = plans.iter().map(begin).unzip();
+        let (handle, routes, pause) = (layer.handle(), settings.routes(), clock.sleep(ms(seed % 2 * 30)));
+        spawned.lock().unwrap().push(Box::pin(pause.map(move |()| handle.replace(routes))));
         drive(tasks, &spawned, &clock, seed);
 
         let (mut spent, is_quick) = (0, clock.elapsed() < ms(100));

@@ -37,6 +37,7 @@ mod safety;
 mod schedule;
 mod server;
 mod soak;
+mod soak_endpoints;
 mod storms;
 mod streams;
 mod structure;

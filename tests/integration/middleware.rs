@@ -11,11 +11,7 @@ use tower_reprise::{MockClock, Override, Policy, Report, Reported, RetryLayer, S
 use crate::rig::*;
 
 async fn serve(script: &Script) -> String {
-    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let url = format!("http://{}/", listener.local_addr().unwrap());
-    let app = axum::Router::new().fallback_service(infallible(script.clone()));
-    tokio::spawn(axum::serve(listener, app).into_future());
-    url
+    crate::rig::serve(axum::Router::new().fallback_service(infallible(script.clone()))).await + "/"
 }
 
 /// Counts the attempts in an extension.

@@ -179,3 +179,13 @@ pub async fn read_all<B: http_body::Body<Data = Bytes> + Unpin>(
         }
     }
 }
+
+/// Serves `app` on loopback, and gives its URL.
+pub async fn serve(app: axum::Router) -> String {
+    use axum::serve::ListenerExt;
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let url = format!("http://{}", listener.local_addr().unwrap());
+    let listener = listener.tap_io(|socket| drop(socket.set_nodelay(true)));
+    tokio::spawn(axum::serve(listener, app).into_future());
+    url
+}

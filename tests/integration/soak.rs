@@ -80,7 +80,7 @@ fn soak_request(url: &str, id: u64) -> http::Request<tower_reprise::Body> {
 }
 
 /// Resident kibibytes, and open descriptors.
-fn footprint() -> Option<(u64, u64)> {
+pub fn footprint() -> Option<(u64, u64)> {
     let pages = std::fs::read_to_string("/proc/self/statm").ok()?;
     let resident: u64 = pages.split(' ').nth(1)?.parse().ok()?;
     Some((

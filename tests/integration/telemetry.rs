@@ -114,9 +114,15 @@ async fn a_report_prints_and_serializes_each_attempt() {
             "  attempt 2: 503, transient, took 30.0ms",
         ]
     );
+    let message = lines[0]
+        .split_once(": ")
+        .unwrap()
+        .1
+        .split(" (the server")
+        .next();
     let expected = serde_json::json!({
         "attempts": 2, "resumes": 0, "delays": [0.2], "total_wait": 0.2, "outcome": "failed",
-        "stop_reason": "unsafe", "message": report.stop_reason().to_string(),
+        "stop_reason": "unsafe", "message": message,
         "earlier_possibly_applied": false, "hint": 2.0,
         "history": [
             {"number": 1, "role": "first", "error": "connect", "verdict": "not_applied", "duration": 0.0, "wait": 0.2},
