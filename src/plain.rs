@@ -20,6 +20,19 @@ use crate::report::{Answer, Attempt, BoxError, Error, ErrorKind, Protocol, Repor
 pub struct Plain<C, H = ()> {
     pub(crate) classifier: C,
     pub(crate) hook: H,
+    /// Whether the policy may be one for HTTP, so that its hook is not meant for these requests.
+    pub(crate) shares_policy: bool,
+}
+
+impl<C> Plain<C> {
+    pub(crate) fn new(classifier: C, shares_policy: bool) -> Self {
+        let hook = ();
+        Self {
+            classifier,
+            hook,
+            shares_policy,
+        }
+    }
 }
 
 partial_debug!(Plain<C, H>);
@@ -218,10 +231,11 @@ where
                             does not have; edit the request in `RetryLayer::before_retry`";
         let hooks = &mut self.extras.0.get_or_insert_default().1;
         let (of_policy, of_layer) = hooks.get_or_insert_with(|| {
-            let hook = &self.route.settings().before_retry;
+            let hook =
+                (self.route.settings().before_retry.as_ref()).filter(|_| !self.plain.shares_policy);
             let (blank, ()) = Request::new(()).into_parts();
             let of_layer = (self.request.as_ref()).and_then(|r| self.plain.hook.start(r, previous));
-            (hook.as_ref().map(|hook| hook(blank, previous)), of_layer)
+            (hook.map(|hook| hook(blank, previous)), of_layer)
         });
         if let Some(hook) = of_policy {
             let head = ready!(hook.as_mut().poll(cx))?;

@@ -58,8 +58,11 @@ impl<C> RetryLayer<Plain<C>> {
     where
         C: Fn(&Result<T, E>) -> Verdict + Clone,
     {
-        let hook = ();
-        Self::bind(policy.into(), settings(false), Plain { classifier, hook })
+        Self::bind(
+            policy.into(),
+            settings(false),
+            Plain::new(classifier, false),
+        )
     }
 }
 

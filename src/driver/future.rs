@@ -89,6 +89,14 @@ where
         let (exchange, route) = (&mut *this.exchange, X::route);
         if (X::ALWAYS_TIMED || route(exchange).is_timed) && watch.began.is_none() {
             watch.began = Some(route(exchange).now());
+            if route(exchange)
+                .until
+                .is_some_and(|until| Some(until) <= watch.began)
+            {
+                // It counts as an attempt, since a service may start its work in `call`.
+                this.first.set(None);
+                return rebuilt(self.drive_retries(Some(Stage::First), reset, report, cx));
+            }
         }
         let Poll::Ready(result) = watch.inside.watch(|| first.poll(cx)) else {
             exchange.note_pending();

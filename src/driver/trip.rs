@@ -148,6 +148,7 @@ impl Trip {
         };
         let (hint, cools) = (ending.hint, ending.cools);
         match result.answer {
+            _ if result.cut_off && !self.route.has_time() => Sign::Dropped,
             // These are faults of the caller's own, or of one tenant.
             Answer::Error(ErrorKind::Request | ErrorKind::Overloaded) => Sign::Nothing,
             Answer::Status(429) if self.budget_key.is_some() => Sign::Nothing,

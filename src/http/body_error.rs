@@ -2,7 +2,6 @@ use std::error::Error as StdError;
 use std::fmt;
 use std::sync::OnceLock;
 
-use super::idle::stalled;
 use crate::report::{BoxError, Error, ErrorKind, Report, StopReason};
 use crate::sync::{Mutex, lock};
 
@@ -29,7 +28,7 @@ struct Parts<E> {
 
 impl<E> BodyError<E> {
     /// The error of a body that cannot be resumed, whose response had this `report`.
-    pub(super) fn new(fault: Fault<E>, report: Report) -> Self {
+    pub(super) fn new(fault: Fault<E>, report: Report, timeout: impl FnOnce() -> BoxError) -> Self {
         let (report, inner) = match fault {
             Fault::Inner(inner) => (
                 report.broken(ErrorKind::ResponseBody, StopReason::NotResumable),
@@ -38,7 +37,7 @@ impl<E> BodyError<E> {
             Fault::Stalled(reason) => {
                 return Self::of(Error::new(
                     report.broken(ErrorKind::Timeout, reason),
-                    Some(stalled()),
+                    Some(timeout()),
                 ));
             }
             Fault::Truncated => (report, None),

@@ -1,6 +1,6 @@
 //! `BoxBody` and `UnsyncBoxBody` as request bodies, whatever their error type.
 
-use std::any::Any;
+use std::any::{Any, TypeId};
 use std::marker::PhantomData;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
@@ -22,6 +22,10 @@ macro_rules! boxed {
             #[inline]
             fn share(&mut self, _: Guard<'_>) -> Option<Self> {
                 self.is_end_stream().then(Self::default)
+            }
+
+            fn can_be_cut_off() -> bool {
+                [TypeId::of::<BoxError>(), TypeId::of::<io::Error>()].contains(&TypeId::of::<E>())
             }
 
             fn take_stream(&mut self) -> Option<(Body, Rebuild<Self>)> {
@@ -50,7 +54,8 @@ impl<E> std::error::Error for Carried<E> {}
 /// An attempt's body, with errors of the source's type again.
 ///
 /// An upload that is cut off must not end cleanly, or it would look complete. If `E` cannot hold our
-/// error, as `Infallible` and `hyper::Error` cannot, the body stays silent until it is dropped.
+/// error, as `Infallible` and `hyper::Error` cannot, the body stays silent. That happens only to an
+/// attempt that was dropped or whose connection failed, and the client then drops its body.
 struct Restored<E>(Option<Body>, PhantomData<fn() -> E>);
 
 impl<E: Send + Sync + 'static> http_body::Body for Restored<E> {

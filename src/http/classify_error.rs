@@ -9,7 +9,7 @@ use super::libraries::{Finding, Libraries};
 use super::{error_text, grpc};
 use crate::machine::Classified;
 use crate::policy::Settings;
-use crate::report::{Error, ErrorKind, Verdict, causes};
+use crate::report::{Error, ErrorKind, StopReason, Verdict, causes};
 
 /// What is known of a failed attempt, apart from its error.
 #[derive(Clone, Copy)]
@@ -174,6 +174,7 @@ fn of_inner_layer(inner: &Error, speaks_for_attempt: bool) -> Classified {
     let Some(attempt) = inner.report().decisive() else {
         return Classified::error(Verdict::Permanent, ErrorKind::Other);
     };
+    let stop = inner.report().stop_reason();
     let unsent = speaks_for_attempt && !inner.report().earlier_possibly_applied();
     let verdict = match attempt.verdict {
         Some(Verdict::NotApplied) if unsent => Verdict::NotApplied,
@@ -182,6 +183,12 @@ fn of_inner_layer(inner: &Error, speaks_for_attempt: bool) -> Classified {
     };
     Classified {
         answer: attempt.answer,
+        hint: (inner
+            .report()
+            .hint()
+            .filter(|_| stop == StopReason::HintTooLong))
+        .unwrap_or_default(),
+        refused: stop == StopReason::ServerRefused,
         ..Classified::error(verdict, ErrorKind::Other)
     }
 }

@@ -18,7 +18,7 @@ use super::{grpc, hint};
 use crate::destination::Destination;
 use crate::driver::{Abort, Edited, Exchange, Received, Route, Trip, Unread};
 use crate::machine::{Classified, Facts, Hook, Sending};
-use crate::report::{Answer, Attempt, ErrorKind, Protocol, Report, Role, Target, Verdict};
+use crate::report::{Answer, Attempt, ErrorKind, Report, Role, Target, Verdict};
 
 /// The part of a [`ResponseFuture`](crate::ResponseFuture) that keeps an HTTP request with a body of
 /// type `B`. `P` is the layer's marker, and `W` is `reqwest::Client` for reqwest's types.
@@ -63,11 +63,7 @@ impl<B, P, W, Res: Wire<B>, E> Exchange<Res, E> for HttpExchange<B, P, W> {
         Facts {
             deadline: request.deadline(),
             until: request.route.core.until,
-            protocol: if request.grpc {
-                Protocol::Grpc
-            } else {
-                Protocol::Http
-            },
+            protocol: request.protocol(),
             hook: match (&request.route.settings().before_retry, request.inner) {
                 (None, _) => Hook::None,
                 (Some(_), Inner::Handlers) => Hook::Edits,
@@ -75,7 +71,7 @@ impl<B, P, W, Res: Wire<B>, E> Exchange<Res, E> for HttpExchange<B, P, W> {
                 (Some(_), _) => Hook::MayMove,
             },
             repeatable: request.repeatable,
-            hedgeable: request.repeatable && !request.tunnels() && !request.body.has_factory(),
+            hedgeable: request.repeatable && !request.tunnels() && request.body.may_overlap(),
             cannot_resend: request.body.why_lost(),
             endpoint: request.trip().map(|trip| trip.next),
         }
@@ -155,7 +151,7 @@ impl<B, P, W, Res: Wire<B>, E> Exchange<Res, E> for HttpExchange<B, P, W> {
         let mut progress = Poll::Ready(());
         if received.unread != Unread::Nothing {
             // A gRPC reply's headers commit the call, and its stream may never end.
-            let reads_body = !request.grpc && !request.tunnels();
+            let reads_body = route.settings().reads_bodies() && !request.grpc && !request.tunnels();
             progress = poll_further(route.settings(), reads_body, received, cx);
         }
         let result = &mut received.classified;
@@ -185,7 +181,6 @@ impl<B, P, W, Res: Wire<B>, E> Exchange<Res, E> for HttpExchange<B, P, W> {
         if result.cut_off && unconnected && request.route.sends_once(request.inner) {
             result.verdict = Verdict::NotApplied;
         }
-        (request.body.recording()).inspect(|recording| recording.demote(number));
         let failed = result.verdict.is_transient() && result.answer.may_blame_connection();
         let again = failed && request.failed_on_connection;
         if let Some(connection) = trace.and_then(Trace::connection)
@@ -194,6 +189,7 @@ impl<B, P, W, Res: Wire<B>, E> Exchange<Res, E> for HttpExchange<B, P, W> {
         {
             connection.retire();
         }
+        self.request.body.demote(number, result.is_response);
         self.request.failed_on_connection = failed;
         self.request.possibly_applied |= result.verdict != Verdict::NotApplied;
         // A 5xx may come from a gateway whose upstream is still at work.
@@ -213,7 +209,7 @@ impl<B, P, W, Res: Wire<B>, E> Exchange<Res, E> for HttpExchange<B, P, W> {
         let memory = &request.route.layer.response_memory;
         let reads = !force && !request.tunnels();
         let drained = kept.is_none_or(|kept| ResponseBody::drain(kept, reads, memory, cx));
-        let uploads = request.body.recording();
+        let uploads = request.body.uploads_to_cut();
         if force {
             uploads.inspect(|uploads| uploads.cut_off_failed_readers());
         }

@@ -110,6 +110,22 @@ pub(crate) fn time_left(headers: &HeaderMap) -> Option<Duration> {
     timeout::parse(headers.get(TIMEOUT)?.as_bytes())
 }
 
+/// Tells the server that the caller has this much time `left`, unless the call allows less already.
+#[cold]
+pub(crate) fn limit(headers: &mut HeaderMap, left: Duration) {
+    // A channel times the call by this header, and our own timeout should come first.
+    let left = left.saturating_add(Duration::from_millis(5));
+    if time_left(headers).is_none_or(|own| own > left) {
+        set_time_left(headers, left);
+    }
+}
+
+fn set_time_left(headers: &mut HeaderMap, left: Duration) {
+    // A map that is full goes out as it is.
+    let _ =
+        HeaderValue::try_from(timeout::format(left)).map(|left| headers.try_insert(TIMEOUT, left));
+}
+
 /// Updates the headers that differ between attempts.
 pub(crate) fn stamp(headers: &mut HeaderMap, sending: &Sending) {
     // A map that is full goes out as it is.

@@ -54,7 +54,9 @@ impl<B, P, W> HttpExchange<B, P, W> {
         mut response: Held<Res::Body>,
         report: &Report,
     ) -> Res::Output {
-        response.body_mut().hand_over(&self.request.route, report);
+        response
+            .body_mut()
+            .hand_over(&self.request.route, report, self.request.protocol());
         Res::close(response)
     }
 

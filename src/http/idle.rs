@@ -110,6 +110,7 @@ impl Idle {
     ) -> bool {
         match polled {
             Poll::Pending => return self.poll(cx).is_ready(),
+            Poll::Ready(Some(Ok(_))) if self.is_out_of_time() => return true,
             Poll::Ready(Some(Ok(frame))) if frame.data_ref().is_some_and(Bytes::is_empty) => {}
             Poll::Ready(Some(Ok(_))) => self.since = None,
             Poll::Ready(_) => self.stop(),

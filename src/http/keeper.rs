@@ -24,6 +24,11 @@ pub(crate) trait Keeper<B>: Copy {
         None
     }
 
+    /// Whether an attempt's stream can be made to fail, when another takes its place.
+    fn can_be_cut_off(self) -> bool {
+        true
+    }
+
     /// Takes out the body, to send it as a stream.
     fn take_stream(self, body: &mut B) -> Option<(Body, Rebuild<B>)>;
 }
@@ -37,6 +42,10 @@ impl<B: RequestBody> Keeper<B> for () {
 
     fn bytes(self, body: &mut B) -> Option<Bytes> {
         body.bytes()
+    }
+
+    fn can_be_cut_off(self) -> bool {
+        B::can_be_cut_off()
     }
 
     fn take_stream(self, body: &mut B) -> Option<(Body, Rebuild<B>)> {

@@ -25,7 +25,7 @@ use crate::driver::{Abort, Edited, Traits, Trip};
 use crate::machine::Sending;
 use crate::policy::HookFuture;
 use crate::rare::Rare;
-use crate::report::{Attempt, Role, StopReason};
+use crate::report::{Attempt, Protocol, Role, StopReason};
 use crate::time::earlier;
 
 /// What a request says of itself.
@@ -150,6 +150,12 @@ impl<B> KeptRequest<B> {
             route.core.resends || route.core.until.is_some(),
             grpc::is_call(request),
         );
+        if let (true, Some(until)) = (grpc && inner != Inner::Handlers, route.core.until) {
+            grpc::limit(
+                request.headers_mut(),
+                until.saturating_duration_since(route.core.now()),
+            );
+        }
         let copies = resends || grpc || route.examines;
         let head = copies.then(|| Head::copy(request));
         let own = options.as_ref().and_then(|own| own.idempotent);
@@ -191,7 +197,13 @@ impl<B> KeptRequest<B> {
                 let charge = route.charge_for_recording(inner, repeatable, factory.is_some());
                 let watch = |body| watch_upload(&mut extras, &route, inner, 1, body);
                 (keeper.take_stream(request.body_mut())).map_or(KeptBody::Nothing, |stream| {
-                    KeptBody::record(request.body_mut(), stream, charge, factory, watch)
+                    KeptBody::record(
+                        request.body_mut(),
+                        stream,
+                        (charge, keeper.can_be_cut_off()),
+                        factory,
+                        watch,
+                    )
                 })
             }
             None => KeptBody::Nothing,
@@ -279,6 +291,14 @@ impl<B> KeptRequest<B> {
             trip.begin(1, route.now());
         }
         is_admitted
+    }
+
+    pub(super) fn protocol(&self) -> Protocol {
+        if self.grpc {
+            Protocol::Grpc
+        } else {
+            Protocol::Http
+        }
     }
 
     /// Whether the connection may become a tunnel, which nothing must read from or duplicate.

@@ -50,6 +50,11 @@ pub(crate) trait Repeat: Sized {
         None
     }
 
+    /// Whether an attempt's stream can be made to fail, when another takes its place.
+    fn can_be_cut_off() -> bool {
+        true
+    }
+
     /// Takes out the body, to send it as a stream.
     fn take_stream(&mut self) -> Option<(Body, Rebuild<Self>)> {
         None
@@ -128,6 +133,9 @@ pub(crate) struct Recorded<B> {
     factory: Option<BodyFactory>,
     /// The body of the next attempt.
     claimed: Option<Reader>,
+    can_be_cut_off: bool,
+    /// Whether the last attempt to fail got a response, and so may go on uploading.
+    was_answered: bool,
 }
 
 impl<B> KeptBody<B> {
@@ -135,7 +143,7 @@ impl<B> KeptBody<B> {
     pub(crate) fn record(
         body: &mut B,
         (stream, rebuild): (Body, Rebuild<B>),
-        charge: Charge,
+        (charge, can_be_cut_off): (Charge, bool),
         factory: Option<BodyFactory>,
         watch: impl FnOnce(Body) -> Body,
     ) -> Self {
@@ -146,6 +154,8 @@ impl<B> KeptBody<B> {
             rebuild,
             factory,
             claimed: None,
+            can_be_cut_off,
+            was_answered: false,
         }))
     }
 
@@ -156,7 +166,7 @@ impl<B> KeptBody<B> {
     /// Why the body cannot be sent again, if so.
     pub(crate) fn why_lost(&self) -> Option<StopReason> {
         if let Self::Nothing = self {
-            return Some(StopReason::BodyTooLarge);
+            return Some(StopReason::BodyUnavailable);
         }
         let remade = |why: &_| *why == StopReason::BodyTooLarge && self.has_factory();
         self.recording()?.why_lost().filter(|why| !remade(why))
@@ -169,17 +179,42 @@ impl<B> KeptBody<B> {
         }
     }
 
-    pub(crate) fn has_factory(&self) -> bool {
+    /// Notes that attempt `number` has failed, with a response or without.
+    pub(crate) fn demote(&mut self, number: u32, was_answered: bool) {
+        if let Self::Recorded(recorded) = self {
+            recorded.was_answered = was_answered;
+            recorded.recording.demote(number);
+        }
+    }
+
+    /// The recording, if the uploads that read from it can be cut off.
+    pub(crate) fn uploads_to_cut(&self) -> Option<&Recording> {
+        (self.recording())
+            .filter(|_| matches!(self, Self::Recorded(recorded) if recorded.can_be_cut_off))
+    }
+
+    /// Whether two attempts can send it at once.
+    pub(crate) fn may_overlap(&self) -> bool {
+        self.is_in_memory() || (self.uploads_to_cut().is_some() && !self.has_factory())
+    }
+
+    fn has_factory(&self) -> bool {
         matches!(self, Self::Recorded(recorded) if recorded.factory.is_some())
     }
 
     /// Secures the body for attempt `number`. One in memory is always at hand.
     pub(crate) fn claim(&mut self, number: u32, role: Role) -> Result<(), Abort> {
         let recorded = match self {
-            Self::Nothing => return Err((StopReason::BodyTooLarge, None)),
+            Self::Nothing => return Err((StopReason::BodyUnavailable, None)),
             Self::Recorded(recorded) => &mut **recorded,
             _ => return Ok(()),
         };
+        if !recorded.can_be_cut_off
+            && recorded.was_answered
+            && recorded.recording.has_failed_readers()
+        {
+            return Err((StopReason::BodyUnavailable, None));
+        }
         let replayed = recorded.recording.replay(number, role == Role::Hedge);
         let reader = match (replayed, &recorded.factory) {
             (Err(StopReason::BodyTooLarge), Some(factory)) => {

@@ -9,11 +9,11 @@ use http_body::{Body, Frame, SizeHint};
 use pin_project_lite::pin_project;
 
 use super::body_error::{BodyError, Fault};
-use super::idle::Idle;
+use super::idle::{Idle, stalled};
 use super::memory::Memory;
 use super::prefix::{Prefixed, unshare};
 use super::route::HttpRoute;
-use crate::report::{Answer, Error, EventKind, Report, StopReason, Target};
+use crate::report::{Answer, Error, EventKind, Protocol, Report, StopReason, Target};
 use crate::sync::{Mutex, lock, unlocked};
 
 pin_project! {
@@ -165,12 +165,19 @@ impl<B: Body<Data = Bytes>> ResponseBody<B> {
     }
 
     /// Gives the body to the caller. What has been read no longer counts against the layer.
-    pub(super) fn hand_over(&mut self, route: &Arc<HttpRoute>, report: &Report) {
+    pub(super) fn hand_over(
+        &mut self,
+        route: &Arc<HttpRoute>,
+        report: &Report,
+        protocol: Protocol,
+    ) {
         if report.is_first_try() && self.untouched.is_some() {
             self.state = State::Passed(Some(route.clone()));
         } else if let Some(opened) = self.open() {
             opened.body.hand_over();
-            opened.origin = Some(Box::new((route.clone(), report.clone())));
+            let mut report = report.clone();
+            report.protocol = protocol;
+            opened.origin = Some(Box::new((route.clone(), report)));
         }
     }
 }
@@ -186,7 +193,13 @@ impl<B: Body> State<B> {
         };
         let report = report.unwrap_or_else(|| Report::first_try(Answer::Unanswered, None));
         let is_truncated = matches!(fault, Fault::Truncated);
-        let error = BodyError::new(fault, report);
+        let for_grpc = route.as_ref().filter(|_| report.protocol == Protocol::Grpc);
+        let timeout = || {
+            for_grpc
+                .and_then(|route| (route.layer.libraries.grpc_timeout)())
+                .unwrap_or_else(stalled)
+        };
+        let error = BodyError::new(fault, report, timeout);
         if let Some(route) = route.filter(|_| !is_truncated) {
             route.core.note_break(error.report().decisive());
             (route.core).emit(Target::default(), EventKind::BodyFailed(error.report()));

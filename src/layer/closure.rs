@@ -73,12 +73,12 @@ pub(super) fn start<P, W: FnMut() -> F, F, T, C, H>(
 
 #[inline]
 fn by_error(table: &Table, idempotent: bool) -> Plain<ByError> {
-    let (libraries, hook) = (table.settings.http.libraries, ());
+    let libraries = table.settings.http.libraries;
     let classifier = ByError {
         libraries,
         idempotent,
     };
-    Plain { classifier, hook }
+    Plain::new(classifier, true)
 }
 
 /// Closures, under the layer's default policy. They share one bucket of its budget.

@@ -77,7 +77,17 @@ impl<C, H> RetryLayer<Plain<C, H>> {
         G: Fn(Req, Attempt) -> Fut + Clone,
         Fut: Future<Output = Result<Req, BoxError>> + Send + 'static,
     {
-        self.with_protocol(|Plain { classifier, .. }| Plain { classifier, hook })
+        self.with_protocol(
+            |Plain {
+                 classifier,
+                 shares_policy,
+                 ..
+             }| Plain {
+                classifier,
+                hook,
+                shares_policy,
+            },
+        )
     }
 }
 
@@ -143,17 +153,15 @@ impl<P> RetryLayer<P> {
     }
 
     /// A [`plain`](RetryLayer::plain) layer with this `classifier`, which shares this layer's settings,
-    /// default policy and budget. So one budget can serve services of different types.
+    /// default policy and budget. So one budget can serve services of different types. The policy's
+    /// `before_retry` does not run for them.
     #[must_use]
     pub fn with_classifier<C, T, E>(&self, classifier: C) -> RetryLayer<Plain<C>>
     where
         P: Clone,
         C: Fn(&Result<T, E>) -> Verdict + Clone,
     {
-        (self.clone()).with_protocol(|_| Plain {
-            classifier,
-            hook: (),
-        })
+        (self.clone()).with_protocol(|_| Plain::new(classifier, true))
     }
 
     /// A handle that replaces the routes of this layer, its services, and every layer that was

@@ -37,7 +37,11 @@ impl<P> RetryLayer<P> {
     ///
     /// Each attempt in turn is lent the `context`, such as a `&mut` connection or `()`, so none is hedged.
     /// Calls with any types share the layer's default policy and one bucket of its budget. Verdicts mean
-    /// what they do for [`plain`](RetryLayer::plain), and the policy's `classify_error` is not asked.
+    /// what they do for [`plain`](RetryLayer::plain), and the policy's `classify_error` and `before_retry`
+    /// are not used.
+    ///
+    /// An `async` closure must be one that only reads what it captures, and not a `move` one. Put whatever
+    /// it changes into the context.
     ///
     /// ```
     /// # #[tokio::main(flavor = "current_thread", start_paused = true)] async fn main() {
@@ -76,10 +80,7 @@ impl<P> RetryLayer<P> {
                     .map(&mut work),
             )
         };
-        let plain = Plain {
-            classifier: Typed(classify),
-            hook: (),
-        };
+        let plain = Plain::new(Typed(classify), true);
         let (mut running, mut report) = (pin!(start(self, work, |_| plain)), None);
         let result = poll_fn(|cx| running.as_mut().drive(|_| {}, Some(&mut report), cx)).await;
         let error = match result {

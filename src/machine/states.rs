@@ -241,15 +241,15 @@ impl Machine {
         }
         let settings = self.policy.settings();
         let out_of_time = (settings.total_timeout).is_some_and(|total| self.elapsed(now) >= total);
+        // That says nothing of the destination.
+        let by_caller = result.cut_off && self.until().is_some_and(|until| until <= now);
         let veto = match result.cut_off {
             _ if result.verdict == Verdict::Success => None,
             _ if result.inner_decided && settings.inner_layer_decides => {
                 Some(StopReason::InnerLayer)
             }
             _ if facts.cannot_resend == Some(StopReason::BodyFailed) => facts.cannot_resend,
-            true if self.until().is_some_and(|until| until <= now) => {
-                Some(StopReason::CallerDeadline)
-            }
+            true if by_caller => Some(StopReason::CallerDeadline),
             true if out_of_time && !self.is_barred() => Some(StopReason::TotalTimeout),
             // Another attempt would make the inner layer start its retries over.
             true => (result.inner_is_retrying && settings.inner_layer_decides)
@@ -272,7 +272,7 @@ impl Machine {
         let ending = Ending {
             healthy: result.healthy,
             repays: 0,
-            failed: (result.verdict.is_transient()).then_some(counted.max(1)),
+            failed: (result.verdict.is_transient() && !by_caller).then_some(counted.max(1)),
             saw_restart: settings.saw_restart(result.answer),
             began: self.attempts.began(number),
             hint: result.hint,

@@ -132,8 +132,10 @@ impl Settings {
             Some(limit) => limit.at.saturating_sub(elapsed.saturating_add(hint)),
             None => Duration::MAX,
         };
-        if slack.is_zero() {
-            return Err(StopReason::HintTooLong);
+        match limit.map(|limit| limit.reason).filter(|_| slack.is_zero()) {
+            Some(reason @ StopReason::CallerDeadline) => return Err(reason),
+            Some(_) => return Err(StopReason::HintTooLong),
+            None => {}
         }
         Ok(self.backoff.above(hint, slack, draw))
     }
@@ -147,6 +149,11 @@ impl Settings {
         .into_iter()
         .filter_map(|(at, reason)| Some(Limit { at: at?, reason }))
         .min_by_key(|limit| limit.at)
+    }
+
+    /// Whether the start of a response's body may be read before it is handed over.
+    pub(crate) fn reads_bodies(&self) -> bool {
+        self.classify_body.is_some() || self.buffer_responses.is_some()
     }
 
     /// Whether any timeout may cut off an attempt.

@@ -160,6 +160,7 @@ impl Report {
             NotResumable | Changed | BadRange => false,
             BudgetEmpty | DestinationDown | TooManyWaiting => true,
             HintTooLong | ServerRefused | Unsafe | InnerLayer => true,
+            CallerDeadline if self.hint.is_some() => true,
             Deadline | TotalTimeout | CallerDeadline if !self.total_wait().is_zero() => true,
             _ => self.attempts() > 1,
         }

@@ -29,6 +29,8 @@ named_enum! {
         TooManyWaiting = "too_many_waiting",
         /// The request body outgrew the replay limits.
         BodyTooLarge = "body_too_large",
+        /// The request body could not be cloned, or an attempt that cannot be cut off is still sending it.
+        BodyUnavailable = "body_unavailable",
         /// The request body's source, or its factory, failed.
         BodyFailed = "body_failed",
         /// The `before_retry` hook failed or left an invalid request.
@@ -87,8 +89,10 @@ impl fmt::Display for StopReason {
                  failure such as a 500, the `budget`'s `patience`)",
             Self::TooManyWaiting => "too many retries are already waiting for this destination; raise the `budget`'s \
                  `max_waiters`",
-            Self::BodyTooLarge => "the request body outgrew the replay memory, or could not be cloned; raise \
+            Self::BodyTooLarge => "the request body outgrew the replay memory and cannot be sent again; raise \
                  `replay_limit` or `with_replay_memory`, or give the `Override` a `body_factory`",
+            Self::BodyUnavailable => "the request body could not be cloned, or was still being sent and has an error \
+                 type that cannot end that; send a `tower_reprise::Body`, or use `rebuild_body`",
             Self::BodyFailed => "the request body could not be read, so there is nothing whole to send; fix its \
                  source and send it anew",
             Self::HookFailed => "the `before_retry` hook failed; make it return a valid request to go on",

@@ -17,8 +17,8 @@ impl<E> TypedError<E> {
         &self.report
     }
 
-    /// The last attempt's error. `None` if a time limit cut that attempt off or allowed none, if the
-    /// policy's hook failed, or if an attempt did not give its context back.
+    /// The last attempt's error. `None` if a time limit cut that attempt off or allowed none, or
+    /// if an attempt did not give its context back.
     pub fn error(&self) -> Option<&E> {
         self.error.as_ref()
     }

@@ -310,3 +310,36 @@ async fn endless_retries_keep_a_bounded_history_and_true_totals() {
     assert!(numbers.len() <= 1000 && numbers[499] == 500 && numbers[numbers.len() - 250] == 4751);
     assert_eq!(report.decisive().unwrap().number, 5000);
 }
+
+#[tokio::test(start_paused = true)]
+async fn the_hook_of_a_policy_for_http_does_not_stop_typed_work() {
+    let retry = layer(exact().before_retry(async |_, _| Err("only for HTTP".into())));
+    let mut connection = Connection(vec![Ok(7), Err(DbError::Busy(ms(1)))]);
+    let result = retry.run_typed(
+        &mut connection,
+        async |mut connection| connection.query("").await,
+        judge,
+    );
+    assert_eq!(result.await.unwrap(), 7);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_job_that_starts_over_still_obeys_the_hint_that_ended_its_call() {
+    let (inner, script) = (layer(exact()), script([429]));
+    let calls = inner.with_classifier(|_: &Result<_, BoxError>| Verdict::Transient.after(secs(60)));
+    let job = layer(
+        exact()
+            .max_attempts(2)
+            .deadline(secs(600))
+            .inner_layer_decides(false),
+    );
+    let work = || {
+        calls.run(|| async {
+            tower::Service::call(&mut script.clone(), get())
+                .await
+                .and(Err::<(), _>("busy".into()))
+        })
+    };
+    job.run_idempotent(work).await.unwrap_err();
+    assert_eq!(script.times(), [0, 60].map(secs));
+}

@@ -165,3 +165,55 @@ async fn an_axum_handler_passes_its_limit_on_and_turns_an_error_into_its_answer(
     assert_eq!(app.oneshot(get()).await.unwrap().status(), 502);
     assert_eq!(upstream.times(), [0, 200, 600].map(ms));
 }
+
+#[tokio::test(start_paused = true)]
+async fn the_limit_holds_for_a_future_that_is_awaited_late_and_for_a_body_that_keeps_moving() {
+    let (limited, ran) = (
+        || layer(exact()).with_override(Override::new().until(Instant::now() + secs(1))),
+        Mutex::new(false),
+    );
+    let work =
+        limited().run_idempotent(|| async { Ok::<_, Infallible>(*ran.lock().unwrap() = true) });
+    let chunks =
+        service_fn(async |_| Ok::<_, Infallible>(Response::new(stream([data("a"), data("b")]))));
+    let mut response = limited().layer(chunks).call(get()).await.unwrap();
+    tokio::time::sleep(secs(2)).await;
+    assert_eq!(
+        (
+            work.await.unwrap_err().report().stop_reason(),
+            *ran.lock().unwrap()
+        ),
+        (StopReason::CallerDeadline, false)
+    );
+    assert!(read_all(response.body_mut()).await.1.is_some());
+}
+
+#[tokio::test(start_paused = true)]
+async fn impatient_callers_do_not_move_other_callers_to_a_fallback() {
+    use crate::fleet::*;
+    let (fleet, layer) = (
+        Fleet::default().with("host.test", [status(200).after(ms(50))]),
+        routed(exact(), fallbacks(&["a"])),
+    );
+    for _ in 0..20 {
+        fleet
+            .send(&layer, until(get(), Instant::now() + ms(5)))
+            .await;
+    }
+    assert_eq!(way(&fleet.send(&layer, get()).await), "host.test");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_grpc_call_tells_its_server_of_the_limit_and_a_stream_ends_with_deadline_exceeded() {
+    use tonic_health::pb::{HealthCheckRequest, health_client::HealthClient};
+    let script = script([status(200)
+        .header("content-type", "application/grpc")
+        .stall_after(0)]);
+    let layer = layer(exact()).with_override(Override::new().until(Instant::now() + secs(1)));
+    let reply = HealthClient::new(layer.layer(script.clone()))
+        .watch(HealthCheckRequest::default())
+        .await;
+    let status = reply.unwrap().into_inner().message().await.unwrap_err();
+    assert_eq!(status.code(), tonic::Code::DeadlineExceeded);
+    assert_eq!(script.seen()[0].head.headers["grpc-timeout"], "1005000u");
+}

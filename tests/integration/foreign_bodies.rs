@@ -68,7 +68,7 @@ async fn a_body_is_cloned_with_the_users_function_or_sent_once() {
         (
             Theirs::new(bytes.clone().into()),
             1,
-            StopReason::BodyTooLarge,
+            StopReason::BodyUnavailable,
         ),
     ] {
         let script = script([503, 200]);
@@ -186,11 +186,10 @@ async fn a_boxed_upload_never_ends_cleanly_when_it_is_cut_off_and_keeps_its_sour
             .await
             .is_err()
     );
-    let silent = cut_off::<Infallible>(vec![Ok(frame())]).await;
-    assert!(
-        tokio::time::timeout(secs(60), silent.collect())
-            .await
-            .is_err()
+    // This one cannot fail, so it is left to finish and there is no retry.
+    assert_eq!(
+        read(cut_off::<Infallible>(vec![Ok(frame())]).await).await,
+        "a"
     );
 
     let server = service_fn(async |request: Request<BoxBody<Bytes, u8>>| {

@@ -7,6 +7,8 @@ use std::sync::atomic::{AtomicU8, AtomicU64, Ordering::Relaxed};
 
 use axum::extract::Request;
 use bytes::Bytes;
+use futures_util::StreamExt;
+use http_body_util::{BodyStream, StreamBody};
 use hyper_util::client::legacy::Client;
 use hyper_util::rt::TokioExecutor;
 use tower::{Layer, Service};
@@ -60,7 +62,16 @@ async fn answer(
         30..130 => version.break_after(rng.usize(..20_000)),
         _ => version,
     };
-    script([step]).call(request).await.unwrap()
+    // Without a pause before a break, the server would close the connection before it sent the head.
+    let pause = async |piece: Piece| {
+        if piece.is_err() {
+            tokio::time::sleep(ms(2)).await;
+        }
+        piece
+    };
+    let response = script([step]).call(request).await.unwrap();
+    response
+        .map(|body| tower_reprise::Body::wrap(StreamBody::new(BodyStream::new(body).then(pause))))
 }
 
 /// Each generation of routes leaves out one replica or none, and every other one hedges.
@@ -191,5 +202,5 @@ async fn no_download_is_mixed_no_post_repeated_and_no_credential_misplaced() {
         footprint()
     );
     assert_eq!((repeated, ledger.leaks.load(Relaxed)), (0, 0));
-    assert!(resumed > 0 && failed < whole / 3);
+    assert!(resumed > whole / 100 && failed < whole / 3);
 }
