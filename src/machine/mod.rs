@@ -4,12 +4,17 @@
 //! driver asks it for the next [`Step`], carries that out, and tells it what came of it.
 
 mod attempts;
+mod destinations;
 mod hosts;
+mod limits;
 mod message;
-mod states;
+mod moves;
+mod results;
+mod resuming;
+mod state;
 
 pub(crate) use message::{Classified, Facts, Hook, Place, Sending, Shortfall, Step};
-pub(crate) use states::Machine;
+pub(crate) use state::Machine;
 
 #[cfg(test)]
 #[path = "../../tests/unit/machine.rs"]
