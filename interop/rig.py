@@ -91,9 +91,9 @@ class Case(unittest.TestCase):
         tls.load_cert_chain(cert, key)
         return tls, cert
 
-    def origin(self, *statuses, tls=None, ignored_connections=0):
+    def origin(self, *statuses, tls=None, ignored_connections=0, handler=Handler):
         """A server that answers with these statuses, then the last again. Returns its URL and log."""
-        server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+        server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler)
         server.seen, server.statuses = [], statuses
 
         def serve():

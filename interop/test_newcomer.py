@@ -5,9 +5,10 @@ import re
 import subprocess
 import tarfile
 
-from rig import ROOT, TARGET, Case
+from rig import ROOT, TARGET, Case, Handler
 
 README = (ROOT / "README.md").read_text()
+TEXT = b"hello, world"
 WRAP = """
 use tower::{{Layer, Service, ServiceExt}};
 use tower_reprise::{{Policy, RetryLayer}};
@@ -23,20 +24,40 @@ def block(language):
     return re.search(f"```{language}[^\n]*\n(.*?)```", README, re.S)[1]
 
 
+class BreaksOff(Handler):
+    """Serves `TEXT`. A 200 ends after five bytes, and a 206 has the rest."""
+
+    def do_GET(self) -> None:
+        self.server.seen.append(self.headers["range"])
+        status = self.server.statuses[len(self.server.seen) - 1]
+        body = TEXT[5:] if status == 206 else TEXT
+        self.send_response(status)
+        self.send_header("content-length", len(body))
+        self.send_header("etag", '"1"')
+        if status == 206:
+            self.send_header("content-range", f"bytes 5-{len(TEXT) - 1}/{len(TEXT)}")
+        self.end_headers()
+        self.wfile.write(body[:5] if status == 200 else body)
+        self.close_connection = status == 200
+
+
 class Newcomer(Case):
-    def cargo(self, source, program, *arguments, more=""):
+    def cargo(self, source: str, program: str, *arguments: str, more: str = "", features: str = "") -> subprocess.CompletedProcess:
         """Runs cargo in a project with the README's dependencies, and this crate from `source`."""
-        dependencies = re.sub("(?m)^tower-reprise = .*$", f"tower-reprise = {{ {source} }}", block("toml"))
+        dependencies = block("toml").replace('path = "../tower-reprise"', source)
+        if features:
+            dependencies = dependencies.replace('["reqwest"]', features)
         self.file("app/Cargo.toml", f'[package]\nname = "app"\nedition = "2024"\n{dependencies}{more}')
         self.file("app/src/main.rs", program)
         env = {**os.environ, "CARGO_TARGET_DIR": str(TARGET / "newcomer")}
         return subprocess.run(["cargo", *arguments], cwd=self.folder / "app", env=env, capture_output=True, text=True)
 
-    def assert_retries(self, source):
-        url, seen = self.origin(503, 200)
+    def assert_retries_and_resumes(self, source: str) -> None:
+        url, seen = self.origin(503, 200, 206, 503, 200, 206, handler=BreaksOff)
         done = self.cargo(source, block("rust").replace("http://localhost:8080", url), "run")
         self.assertIn("success after 2 attempts", done.stdout, done.stderr)
-        self.assertEqual(len(seen), 2)
+        self.assertEqual(done.stdout.count(TEXT.decode()), 2, done.stderr)
+        self.assertEqual(seen, [None, None, "bytes=5-"] * 2)
 
     def test_the_readme_works_against_the_package(self):
         command = ["cargo", "package", "--quiet", "--no-verify", "--allow-dirty", "--target-dir", self.folder]
@@ -44,15 +65,15 @@ class Newcomer(Case):
         [archive] = (self.folder / "package").glob("*.crate")
         with tarfile.open(archive) as package:
             package.extractall(self.folder)
-        self.assert_retries(f'path = "{self.folder / archive.stem}"')
+        self.assert_retries_and_resumes(f'path = "{self.folder / archive.stem}"')
 
     def test_the_readme_works_against_a_git_url(self):
-        self.assert_retries(f'git = "{ROOT.as_uri()}"')
+        self.assert_retries_and_resumes(f'git = "{ROOT.as_uri()}"')
 
     def test_a_certificate_that_native_tls_refuses_is_not_retried(self):
         url, seen = self.origin(200, tls=self.tls()[0])
-        program = block("rust").replace("http://localhost:8080", url)
-        program = program.replace("build_http::<Full<Bytes>>()", "build::<_, Full<Bytes>>(hyper_tls::HttpsConnector::new())")
+        program = re.sub(r"(?s)let response = reqwest.*?\n\n", "", block("rust")).replace("http://localhost:8080", url)
+        program = program.replace("build_http()", "build(hyper_tls::HttpsConnector::new())")
         done = self.cargo(f'path = "{ROOT}"', program, "run", more='hyper-tls = "0.6"\n')
         self.assertIn("failed after 1 attempt (tls)", done.stderr)
         self.assertEqual(seen, [])
@@ -73,11 +94,11 @@ class Newcomer(Case):
             ("Service::call(&mut layer.layer(inner::<u8, u8>()), 1);", "RetryLayer::plain"),
         ]:
             with self.subTest(wrong):
-                done = self.cargo(f'path = "{ROOT}"', WRAP.format(wrong), "check", more='axum-core = "0.5"\n')
+                done = self.cargo(f'path = "{ROOT}"', WRAP.format(wrong), "check", more='axum-core = "0.5"\n', features="[]")
                 self.assertNotEqual(done.returncode, 0)
                 self.assertIn(fix, done.stderr)
 
     def test_the_compiler_points_from_a_client_layer_on_a_router_to_the_server_layer(self) -> None:
         for wrong in ["axum::Router::<()>::new().layer(layer);", "axum::Router::<()>::new().route(\"/\", axum::routing::get(async || ()).layer(layer));"]:
-            done = self.cargo(f'path = "{ROOT}", features = ["axum"]', WRAP.format(wrong), "check", more='axum = "0.8"\n')
+            done = self.cargo(f'path = "{ROOT}"', WRAP.format(wrong), "check", more='axum = "0.8"\n', features='["axum"]')
             self.assertIn("use `RetryLayer::server` in place of `RetryLayer::new`", done.stderr)

@@ -19,9 +19,8 @@ pub(crate) type BodyFactory = Arc<dyn Fn() -> Result<Body, BoxError> + Send + Sy
 /// A request body type that the layer can build again for each attempt.
 ///
 /// It is implemented for `Full`, `Empty`, `String`, boxed bodies, [`Body`] and,
-/// with their features, the bodies of axum, reqwest and tonic. Any other goes through
-/// [`Body::wrap`], [`clone_body`](crate::RetryLayer::clone_body) or
-/// [`rebuild_body`](crate::RetryLayer::rebuild_body). It cannot be implemented outside this crate.
+/// with their features, the bodies of axum, reqwest and tonic. It cannot be implemented outside this
+/// crate. [`Retry`](crate::Retry) says what to do with any other body.
 ///
 /// ```compile_fail,E0277
 /// struct Mine;

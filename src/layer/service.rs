@@ -39,15 +39,7 @@ impl Unresumed for Server {}
 
 /// A service with retries, made by a [`RetryLayer`](crate::RetryLayer).
 ///
-/// # If rustc says that it is not a `Service`
-///
-/// - The request's body cannot be rebuilt. Make the inner service take [`Body`](crate::Body), and
-///   send `request.map(Body::wrap)`. If another crate fixes the type, give the layer
-///   [`clone_body`](crate::RetryLayer::clone_body) or [`rebuild_body`](crate::RetryLayer::rebuild_body).
-/// - The types are axum's, reqwest's or tonic's, and the feature of that name is off.
-/// - The request is not HTTP. Use [`RetryLayer::plain`](crate::RetryLayer::plain).
-///
-/// Write the call as `Service::call(&mut client, request)`, and rustc says which.
+#[doc = include_str!("../../docs/compile-errors.md")]
 // For a method call rustc shows no `on_unimplemented` note, but it does quote the first line.
 #[rustfmt::skip]
 #[derive(Clone)]
