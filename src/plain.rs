@@ -142,16 +142,16 @@ impl<Req: Clone, C, H> PlainExchange<Req, C, H> {
     #[inline]
     pub(crate) fn new(
         route: Arc<Route>,
-        options: Option<Options>,
+        options: Option<&Options>,
         request: &Req,
         plain: Plain<C, H>,
     ) -> Self {
         Self {
-            request: (route.resends || route.until.is_some()).then(|| request.clone()),
+            request: route.resends.then(|| request.clone()),
             route,
             plain,
             cut_off: false,
-            extras: Rare(options.map(|options| Box::new((options, None)))),
+            extras: Rare(options.map(|options| Box::new((options.clone(), None)))),
         }
     }
 }

@@ -47,6 +47,8 @@ pub(super) struct Bucket {
     pub(super) cool_until: Option<Instant>,
     /// Recent uses, halved at each sweep of the table.
     pub(super) uses: u32,
+    /// The room for answers that it has left in the table's tally.
+    pub(super) tallied: u8,
     /// The wakers to call once the table's lock is released.
     pub(super) wake: Vec<Waker>,
 }
@@ -60,6 +62,7 @@ impl Bucket {
             watcher: None,
             cool_until: None,
             uses: 0,
+            tallied: 0,
             wake: Vec::new(),
         }
     }
@@ -193,6 +196,22 @@ impl Bucket {
             self.health.note_answer(ending.began.unwrap_or(now));
             landed.inspect(|(sent, _)| self.pass_on(*sent));
         }
+    }
+
+    /// How many answers could come without changing anything but the tokens.
+    pub(super) fn room_for_answers(&self) -> u8 {
+        let health = &self.health;
+        let is_quiet =
+            self.line.is_empty() && health.streak.is_none() && health.dry_since == [None; 2];
+        let until_recovered = RECOVERED.saturating_sub(self.answers).saturating_sub(1);
+        u8::try_from(until_recovered * u32::from(is_quiet)).unwrap_or(0)
+    }
+
+    /// Counts answers that came while it had room for them.
+    pub(super) fn note_answers(&mut self, count: u8) {
+        (self.health.tokens).gain(self.health.budget.per_answer * f64::from(count));
+        self.answers += u32::from(count);
+        self.uses = self.uses.saturating_add(count.into());
     }
 
     /// A retry that was `sent` then has worked. The next takes its place, and unless failures have

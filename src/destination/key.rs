@@ -57,6 +57,11 @@ impl Destination {
         Self(self.0 ^ variant)
     }
 
+    #[inline]
+    pub(super) fn bits(self) -> u64 {
+        self.0
+    }
+
     /// Its place in a table of `len` slots.
     #[inline]
     pub(crate) fn slot(self, len: usize) -> usize {

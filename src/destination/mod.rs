@@ -13,6 +13,7 @@ mod pool;
 mod standing;
 mod streak;
 mod table;
+mod tally;
 mod tokens;
 
 pub(crate) use key::Destination;

@@ -8,6 +8,7 @@ use std::time::Instant;
 
 use super::bucket::Bucket;
 use super::key::Destination;
+use super::tally::Tally;
 use crate::policy::Budget;
 use crate::sync::{AtomicU16, Mutex, Ordering, lock};
 
@@ -15,6 +16,7 @@ pub(crate) struct Table {
     /// How many buckets fall in each slot, written under the lock. A zero lets a healthy answer
     /// skip the lock. A stale zero only loses one gain, in the instant that the bucket is made.
     counts: OnceLock<Box<[AtomicU16]>>,
+    pub(super) tally: Tally,
     locked: Mutex<Locked>,
     limit: usize,
 }
@@ -29,6 +31,7 @@ impl Table {
     pub(crate) fn new(limit: usize) -> Self {
         Self {
             counts: OnceLock::new(),
+            tally: Tally::new(),
             locked: Mutex::new(Locked {
                 buckets: HashMap::new(),
                 sweep_at: limit,
@@ -70,6 +73,7 @@ impl Table {
         let result = entry.map(|mut entry| {
             let bucket = entry.get_mut();
             bucket.uses = bucket.uses.saturating_add(1);
+            self.collect(key, bucket);
             now.inspect(|now| bucket.advance(*now));
             let result = act(bucket);
             bucket.serve();
@@ -77,6 +81,10 @@ impl Table {
             if bucket.is_blank() {
                 entry.remove();
                 self.count(key).fetch_sub(1, Ordering::Relaxed);
+            } else if let room @ 1.. = bucket.room_for_answers()
+                && self.tally.open(key, room)
+            {
+                bucket.tallied = room;
             }
             result
         });
@@ -90,6 +98,7 @@ impl Table {
     fn sweep(&self, locked: &mut Locked, now: Instant, wake: &mut Vec<Waker>) {
         let mut ranked = Vec::with_capacity(locked.buckets.len());
         for (key, bucket) in &mut locked.buckets {
+            self.collect(*key, bucket);
             bucket.advance(now);
             wake.append(&mut bucket.wake);
             ranked.extend((bucket.rank()).map(|rank| ((!bucket.is_blank(), rank), *key)));
@@ -104,6 +113,13 @@ impl Table {
             self.count(*key).fetch_sub(1, Ordering::Relaxed);
         }
         locked.sweep_at = self.limit.max(locked.buckets.len() + room);
+    }
+
+    /// Gives `bucket` the answers that were counted without the lock.
+    fn collect(&self, key: Destination, bucket: &mut Bucket) {
+        if let room @ 1.. = std::mem::take(&mut bucket.tallied) {
+            bucket.note_answers(room - self.tally.close(key));
+        }
     }
 
     fn count(&self, key: Destination) -> &AtomicU16 {

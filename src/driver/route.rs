@@ -188,7 +188,7 @@ impl Route {
 
     #[inline(always)]
     pub(super) fn credit(&self, destination: Destination, began: Option<Instant>) {
-        if self.ledger.may_track(destination) {
+        if !self.ledger.try_count_answer(destination) {
             let ending = Ending {
                 healthy: true,
                 began,

@@ -6,9 +6,10 @@ use http::{Request, Response};
 
 use super::classify_error::classify_error;
 use super::classify_response::{by_head, poll_further};
+use super::extras::Extras;
 use super::idle::Idle;
 use super::keeper::Keeper;
-use super::kept_request::{KeptRequest, Options};
+use super::kept_request::KeptRequest;
 use super::libraries::Inner;
 use super::response_body::ResponseBody;
 use super::route::HttpRoute;
@@ -34,10 +35,10 @@ impl<B, P, W> HttpExchange<B, P, W> {
     pub(crate) fn new(
         request: &mut Request<B>,
         route: Arc<HttpRoute>,
-        options: Option<Options>,
+        extras: Option<Box<Extras>>,
         inner: (Inner, impl Keeper<B>),
     ) -> Self {
-        Self::of(KeptRequest::new(request, route, options, inner))
+        Self::of(KeptRequest::new(request, route, extras, inner))
     }
 
     #[inline(always)]

@@ -132,10 +132,8 @@ pub(crate) fn stamp(headers: &mut HeaderMap, sending: &Sending) {
     if sending.attempt.number > 1 {
         let _ = headers.try_insert(PREVIOUS_ATTEMPTS, (sending.attempt.number - 1).into());
     }
-    let left =
-        time_left(headers).map(|whole| timeout::format(whole.saturating_sub(sending.elapsed)));
-    if let Some(Ok(left)) = left.map(HeaderValue::try_from) {
-        let _ = headers.try_insert(TIMEOUT, left);
+    if let Some(whole) = time_left(headers) {
+        set_time_left(headers, whole.saturating_sub(sending.elapsed));
     }
 }
 

@@ -5,122 +5,32 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use bytes::Bytes;
 use http::request::Parts;
 use http::{HeaderName, HeaderValue, Request};
 
-use super::body::Body;
 use super::classify_error::{Evidence, Sends};
+use super::extras::{Extras, watch_upload};
 use super::head::{Head, host_of};
 use super::idle::Idle;
-use super::keeper::Keeper;
 use super::libraries::Inner;
-use super::replay::Recording;
-use super::request_body::{BodyFactory, KeptBody};
+use super::request_body::KeptBody;
 use super::route::HttpRoute;
 use super::trace::{Guard, Trace};
-use super::{deadline, grpc, safety};
+use super::{deadline, grpc};
 use crate::destination::Destination;
-use crate::driver::{Abort, Edited, Traits, Trip};
+use crate::driver::{Abort, Edited, Trip};
 use crate::machine::Sending;
-use crate::policy::HookFuture;
 use crate::rare::Rare;
 use crate::report::{Attempt, Protocol, Role, StopReason};
 use crate::time::earlier;
-
-/// What a request says of itself.
-#[derive(Clone, Default)]
-pub(crate) struct Options {
-    pub idempotent: Option<bool>,
-    pub deadline: Option<Duration>,
-    pub factory: Option<BodyFactory>,
-    /// The hash of its own budget key.
-    pub budget_key: Option<u64>,
-}
-
-#[derive(Default)]
-struct Extras {
-    options: Options,
-    /// The hook while it runs for the next attempt, and then the head that it has made.
-    hook: Option<HookFuture<Parts>>,
-    edit: Option<Box<Parts>>,
-    /// The attempts that are watched for a stall until their response's head comes.
-    stalls: Vec<(u32, Idle)>,
-    /// How long the head of a resume may take, once the request resumes a body.
-    resume: Option<Option<Duration>>,
-    trip: Option<Trip>,
-    /// Why the request cannot be sent at all.
-    obstacle: Option<(StopReason, &'static str)>,
-}
-
-impl Extras {
-    /// Sends `request` to one of its route's endpoints.
-    fn begin_trip<B>(
-        &mut self,
-        request: &mut Request<B>,
-        route: &HttpRoute,
-        inner: Inner,
-        traits: Traits,
-    ) {
-        if matches!(inner, Inner::Handlers | Inner::Channel) {
-            self.obstacle = Some((
-                StopReason::EndpointsUnusable,
-                "this layer cannot choose a host",
-            ));
-        } else if request.uri().authority().is_some() {
-            // Otherwise a `Host` header has matched the route, and anyone may have set that.
-            self.trip = Trip::new(&route.core, self.options.budget_key, traits);
-        }
-        let Some(trip) = &self.trip else { return };
-        let mut uri = take(request.uri_mut());
-        if route
-            .address(trip.next, inner, &mut uri, request.headers_mut())
-            .is_none()
-        {
-            self.obstacle = Some((StopReason::Permanent, TOO_LARGE));
-        }
-        *request.uri_mut() = uri;
-    }
-}
-
-const TOO_LARGE: &str = "the request's path or headers are too large once the endpoint's are added";
-
-/// A body in memory that is longer than this may not fit the connection's buffers.
-const BUFFERED: usize = 256 * 1024;
-
-/// A factory for a long body in memory, which goes out as a stream so that a stall shows. reqwest
-/// cannot follow a redirect with a stream, and a layer around it may need the bytes to sign them.
-#[cold]
-fn slicing(bytes: Option<Bytes>, route: &HttpRoute, inner: Inner) -> Option<BodyFactory> {
-    let needs_bytes =
-        matches!(inner, Inner::Reqwest | Inner::ReqwestStack) && !route.is_watchable(inner);
-    let bytes = bytes.filter(|bytes| bytes.len() > BUFFERED && !needs_bytes)?;
-    Some(Arc::new(move || Ok(bytes.clone().into())))
-}
-
-/// The streamed `body` of attempt `number`, watched for a stall if the route has an `idle_timeout`.
-fn watch_upload(
-    extras: &mut Rare<Extras>,
-    route: &HttpRoute,
-    inner: Inner,
-    number: u32,
-    body: Body,
-) -> Body {
-    let Some(limit) = route.idle_timeout(inner) else {
-        return body;
-    };
-    let (idle, body) = Idle::of_upload(limit, &route.core, body);
-    extras.0.get_or_insert_default().stalls.push((number, idle));
-    body
-}
 
 pub(super) struct KeptRequest<B> {
     pub route: Arc<HttpRoute>,
     pub head: Head,
     pub body: KeptBody<B>,
-    extras: Rare<Extras>,
+    pub extras: Rare<Extras>,
     pub inner: Inner,
-    generated_key: bool,
+    pub generated_key: bool,
     pub repeatable: bool,
     pub grpc: bool,
     /// How many attempts the server may still be working on, the running ones included.
@@ -129,111 +39,9 @@ pub(super) struct KeptRequest<B> {
     pub failed_on_connection: bool,
     pub possibly_applied: bool,
     /// The trace of the latest attempt, if it has one.
-    trace: Option<Arc<Trace>>,
+    pub trace: Option<Arc<Trace>>,
     /// Whether that attempt went on after the inner service may have consumed its request.
-    outlived_request: bool,
-}
-
-impl<B> KeptRequest<B> {
-    /// Readies `request` for its first attempt, and keeps as much of it as the policy needs.
-    #[inline(always)]
-    pub(super) fn new(
-        request: &mut Request<B>,
-        route: Arc<HttpRoute>,
-        options: Option<Options>,
-        (inner, keeper): (Inner, impl Keeper<B>),
-    ) -> Self {
-        let settings = route.settings();
-        let generated_key = settings.generate_key
-            && safety::generate_key(&request.method().clone(), request.headers_mut());
-        let (resends, grpc) = (
-            route.core.resends || route.core.until.is_some(),
-            grpc::is_call(request),
-        );
-        if let (true, Some(until)) = (grpc && inner != Inner::Handlers, route.core.until) {
-            grpc::limit(
-                request.headers_mut(),
-                until.saturating_duration_since(route.core.now()),
-            );
-        }
-        let copies = resends || grpc || route.examines;
-        let head = copies.then(|| Head::copy(request));
-        let own = options.as_ref().and_then(|own| own.idempotent);
-        let (method, headers) = (request.method(), request.headers());
-        let repeatable =
-            own.unwrap_or_else(|| route.is_repeatable(method, headers, grpc, generated_key));
-        let mut trace = None;
-        if !repeatable && route.traces_first(inner) {
-            trace = route.start_trace(inner, 1, request.extensions_mut());
-        }
-        let extras = |options| {
-            Box::new(Extras {
-                options,
-                ..Extras::default()
-            })
-        };
-        let mut extras = Rare(options.map(extras));
-        if inner == Inner::Handlers && (grpc || route.core.interrupts) {
-            let carried = deadline::carried(request.headers(), grpc);
-            deadline::attach(
-                &route.core,
-                Duration::ZERO,
-                carried,
-                request.extensions_mut(),
-            );
-        }
-        let watches = route.idle_timeout(inner).is_some();
-        let guard = Guard::new(repeatable, || route.is_watchable(inner), &mut trace);
-        let sliced = watches
-            .then(|| slicing(keeper.bytes(request.body_mut()), &route, inner))
-            .flatten();
-        let shared = sliced
-            .is_none()
-            .then(|| keeper.share(request.body_mut(), guard));
-        let body = match shared.flatten() {
-            Some(shared) => shared,
-            None if resends || watches => {
-                let factory = sliced.or_else(|| extras.0.as_ref()?.options.factory.clone());
-                let charge = route.charge_for_recording(inner, repeatable, factory.is_some());
-                let watch = |body| watch_upload(&mut extras, &route, inner, 1, body);
-                (keeper.take_stream(request.body_mut())).map_or(KeptBody::Nothing, |stream| {
-                    KeptBody::record(
-                        request.body_mut(),
-                        stream,
-                        (charge, keeper.can_be_cut_off()),
-                        factory,
-                        watch,
-                    )
-                })
-            }
-            None => KeptBody::Nothing,
-        };
-        if route.addresses.is_some() {
-            let is_long = |stream: &Recording| stream.len().is_none_or(|len| len > BUFFERED as u64);
-            let traits = Traits {
-                repeatable,
-                is_keyed: own.is_none() && !route.is_idempotent(request.method(), grpc),
-                // A gRPC call never states its length, and is seldom long.
-                uploads: !grpc && body.recording().is_some_and(is_long),
-            };
-            (extras.0.get_or_insert_default()).begin_trip(request, &route, inner, traits);
-        }
-        Self {
-            route,
-            head: head.unwrap_or_default(),
-            body,
-            extras,
-            inner,
-            generated_key,
-            repeatable,
-            grpc,
-            unsettled: 1,
-            failed_on_connection: false,
-            possibly_applied: false,
-            trace,
-            outlived_request: false,
-        }
-    }
+    pub outlived_request: bool,
 }
 
 impl<B> KeptRequest<B> {

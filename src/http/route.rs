@@ -36,6 +36,8 @@ pub(crate) struct HttpRoute {
     pub addresses: Option<Arc<[Option<Address>]>>,
     /// Whether even a success needs more than a look at its status.
     pub(super) examines: bool,
+    /// Whether a request with a safe method is repeatable, and needs nothing but a copy.
+    pub(super) only_copies: bool,
 }
 
 impl HttpRoute {
@@ -49,12 +51,17 @@ impl HttpRoute {
         let watches = settings.idle_timeout.is_some() || core.until.is_some();
         let examines =
             classifies || watches || settings.buffer_responses.is_some() || addresses.is_some();
+        let only_copies = core.resends
+            && !core.interrupts
+            && addresses.is_none()
+            && settings.idempotent != Some(false);
         let core = Arc::new(core);
         Self {
             core,
             layer,
             addresses,
             examines,
+            only_copies,
         }
     }
 

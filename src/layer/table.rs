@@ -3,7 +3,7 @@ use std::sync::Arc;
 use super::overrides::Override;
 use crate::destination::{Destination, Pool};
 use crate::driver::{Endpoints, Route, Shared};
-use crate::http::{Address, HttpRoute, HttpSettings, Options};
+use crate::http::{Address, Extras, HttpRoute, HttpSettings, Options};
 use crate::report::Observer;
 use crate::routes::{Checked, Entry, Routes};
 
@@ -43,6 +43,8 @@ impl LayerSettings {
     }
 }
 
+type Selected = (Arc<HttpRoute>, Destination, Option<Box<Extras>>);
+
 /// One set of routes, bound to a layer.
 pub(super) struct Table {
     pub(super) routes: Routes,
@@ -65,16 +67,16 @@ impl Table {
 
     /// The route, destination and own settings of a request that is not HTTP.
     #[inline]
-    pub(super) fn default(
+    pub(super) fn default<'a>(
         &self,
-        own: Option<&Override>,
-    ) -> (Arc<Route>, Destination, Option<Options>) {
+        own: Option<&'a Override>,
+    ) -> (Arc<Route>, Destination, Option<&'a Options>) {
         let (route, to) = &self.default;
         let Some(own) = own else {
             return (route.core.clone(), *to, None);
         };
-        let (route, to, options) = self.apply(own, route, *to);
-        (route.core.clone(), to, options)
+        let (route, to) = self.apply(own, route, *to);
+        (route.core.clone(), to, Some(&own.options))
     }
 
     /// The route, destination and own settings of `request`. A server's callers choose its
@@ -85,7 +87,7 @@ impl Table {
         request: &http::Request<B>,
         serves: bool,
         own: Option<&Override>,
-    ) -> (Arc<HttpRoute>, Destination, Option<Options>) {
+    ) -> Selected {
         let original_path = self.settings.http.libraries.original_path;
         let whole_path = || original_path(serves.then(|| request.extensions())?);
         let found = (self.routes.position(request, whole_path)).and_then(|at| self.bound.get(at));
@@ -97,11 +99,23 @@ impl Table {
         if own.is_none() && request.extensions().is_empty() {
             return (route.clone(), destination, None);
         }
-        match (request.extensions().get::<Override>(), own) {
-            (Some(first), Some(second)) => self.apply(&first.or(second), route, destination),
-            (Some(own), None) | (None, Some(own)) => self.apply(own, route, destination),
-            (None, None) => (route.clone(), destination, None),
-        }
+        self.apply_both(request.extensions().get(), own, route, destination)
+    }
+
+    /// Applies a request's own settings, and then its layer's.
+    fn apply_both(
+        &self,
+        first: Option<&Override>,
+        second: Option<&Override>,
+        route: &Arc<HttpRoute>,
+        to: Destination,
+    ) -> Selected {
+        let both = first.zip(second).map(|(first, second)| first.or(second));
+        let Some(own) = both.as_ref().or(first).or(second) else {
+            return (route.clone(), to, None);
+        };
+        let (route, to) = self.apply(own, route, to);
+        (route, to, Some(Extras::of(&own.options)))
     }
 
     fn apply(
@@ -109,7 +123,7 @@ impl Table {
         own: &Override,
         route: &Arc<HttpRoute>,
         to: Destination,
-    ) -> (Arc<HttpRoute>, Destination, Option<Options>) {
+    ) -> (Arc<HttpRoute>, Destination) {
         let route = match (&own.policy, own.until) {
             (None, None) => route.clone(),
             (policy, until) => {
@@ -120,10 +134,6 @@ impl Table {
                 )
             }
         };
-        (
-            route,
-            to.keyed(own.options.budget_key),
-            Some(own.options.clone()),
-        )
+        (route, to.keyed(own.options.budget_key))
     }
 }

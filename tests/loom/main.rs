@@ -18,7 +18,7 @@ mod time;
 /// Stands in for the crate's module of that name.
 mod sync {
     pub use loom::sync::Mutex;
-    pub use loom::sync::atomic::{AtomicU16, Ordering};
+    pub use loom::sync::atomic::{AtomicU16, AtomicU64, Ordering};
 
     pub fn lock<T>(mutex: &Mutex<T>) -> loom::sync::MutexGuard<'_, T> {
         mutex.lock().unwrap()
@@ -165,7 +165,7 @@ fn each_success_wakes_the_next_waiter() {
         let retries = [(); 2].map(|()| host.spawn(|host| host.succeed(host.wait_for_token())));
         host.succeed(token);
         retries.into_iter().for_each(|retry| retry.join().unwrap());
-        assert!(!host.ledger.may_track(host.to()));
+        assert!(host.ledger.try_count_answer(host.to()));
         assert_eq!(host.free_tokens(), 1);
     });
 }
@@ -226,6 +226,33 @@ fn a_slow_retry_gives_back_its_token_once_however_that_races_with_its_end() {
         };
         host.ledger.record(host.to(), slow, healthy, host.now);
         next.join().unwrap();
-        assert!(!host.ledger.may_track(host.to()));
+        assert!(host.ledger.try_count_answer(host.to()));
+    });
+}
+
+#[test]
+fn an_answer_that_is_counted_without_the_lock_is_counted_once() {
+    model(|| {
+        // Four answers earn back the token that this retry uses up.
+        let (host, token) = Host::new(0.25);
+        (host.ledger).record(
+            host.to(),
+            token.spent(host.now),
+            Ending::default(),
+            host.now,
+        );
+        host.end_first(false);
+        host.end_first(true);
+        assert!(host.ledger.try_count_answer(host.to()));
+        let other = host.spawn(|host| {
+            if !host.ledger.try_count_answer(host.to()) {
+                host.end_first(true);
+            }
+        });
+        assert_eq!(host.free_tokens(), 0);
+        other.join().unwrap();
+        assert_eq!(host.free_tokens(), 0);
+        host.end_first(true);
+        assert_eq!(host.free_tokens(), 1);
     });
 }

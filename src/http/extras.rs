@@ -1,0 +1,97 @@
+use std::mem::take;
+use std::time::Duration;
+
+use http::Request;
+use http::request::Parts;
+
+use super::body::Body;
+use super::idle::Idle;
+use super::libraries::Inner;
+use super::request_body::BodyFactory;
+use super::route::HttpRoute;
+use crate::driver::{Traits, Trip};
+use crate::policy::HookFuture;
+use crate::rare::Rare;
+use crate::report::StopReason;
+
+/// What a request says of itself.
+#[derive(Clone, Default)]
+pub(crate) struct Options {
+    pub idempotent: Option<bool>,
+    pub deadline: Option<Duration>,
+    pub factory: Option<BodyFactory>,
+    /// The hash of its own budget key.
+    pub budget_key: Option<u64>,
+}
+
+/// What only some requests need.
+#[derive(Default)]
+pub(crate) struct Extras {
+    pub(super) options: Options,
+    /// The hook while it runs for the next attempt, and then the head that it has made.
+    pub(super) hook: Option<HookFuture<Parts>>,
+    pub(super) edit: Option<Box<Parts>>,
+    /// The attempts that are watched for a stall until their response's head comes.
+    pub(super) stalls: Vec<(u32, Idle)>,
+    /// How long the head of a resume may take, once the request resumes a body.
+    pub(super) resume: Option<Option<Duration>>,
+    pub(super) trip: Option<Trip>,
+    /// Why the request cannot be sent at all.
+    pub(super) obstacle: Option<(StopReason, &'static str)>,
+}
+
+impl Extras {
+    pub(crate) fn of(options: &Options) -> Box<Self> {
+        let options = options.clone();
+        Box::new(Self {
+            options,
+            ..Self::default()
+        })
+    }
+
+    /// Sends `request` to one of its route's endpoints.
+    pub(super) fn begin_trip<B>(
+        &mut self,
+        request: &mut Request<B>,
+        route: &HttpRoute,
+        inner: Inner,
+        traits: Traits,
+    ) {
+        if matches!(inner, Inner::Handlers | Inner::Channel) {
+            self.obstacle = Some((
+                StopReason::EndpointsUnusable,
+                "this layer cannot choose a host",
+            ));
+        } else if request.uri().authority().is_some() {
+            // Otherwise a `Host` header has matched the route, and anyone may have set that.
+            self.trip = Trip::new(&route.core, self.options.budget_key, traits);
+        }
+        let Some(trip) = &self.trip else { return };
+        let mut uri = take(request.uri_mut());
+        if route
+            .address(trip.next, inner, &mut uri, request.headers_mut())
+            .is_none()
+        {
+            self.obstacle = Some((StopReason::Permanent, TOO_LARGE));
+        }
+        *request.uri_mut() = uri;
+    }
+}
+
+const TOO_LARGE: &str = "the request's path or headers are too large once the endpoint's are added";
+
+/// The streamed `body` of attempt `number`, watched for a stall if the route has an `idle_timeout`.
+pub(super) fn watch_upload(
+    extras: &mut Rare<Extras>,
+    route: &HttpRoute,
+    inner: Inner,
+    number: u32,
+    body: Body,
+) -> Body {
+    let Some(limit) = route.idle_timeout(inner) else {
+        return body;
+    };
+    let (idle, body) = Idle::of_upload(limit, &route.core, body);
+    extras.0.get_or_insert_default().stalls.push((number, idle));
+    body
+}
