@@ -172,8 +172,10 @@ async fn the_limit_holds_for_a_future_that_is_awaited_late_and_for_a_body_that_k
         || layer(exact()).with_override(Override::new().until(Instant::now() + secs(1))),
         Mutex::new(false),
     );
-    let work =
-        limited().run_idempotent(|| async { Ok::<_, Infallible>(*ran.lock().unwrap() = true) });
+    let work = limited().run_idempotent(|| async {
+        *ran.lock().unwrap() = true;
+        Ok::<_, Infallible>(())
+    });
     let chunks =
         service_fn(async |_| Ok::<_, Infallible>(Response::new(stream([data("a"), data("b")]))));
     let mut response = limited().layer(chunks).call(get()).await.unwrap();
