@@ -87,8 +87,8 @@ pub(crate) trait Classifier<Res, E> {
         Answer::Value
     }
 
-    /// Whether attempts can run side by side.
-    const OVERLAPS: bool = true;
+    /// Whether it is that of `run_typed`, whose attempts cannot overlap and whose successes have no report.
+    const IS_TYPED: bool = false;
 }
 
 /// The user's classifier for work that borrows, whose whole result stands as a response.
@@ -103,7 +103,7 @@ impl<T, E, X, C: Fn(&Result<T, E>) -> Verdict> Classifier<Result<T, E>, X> for T
         (result.as_ref()).map_or(Answer::Error(ErrorKind::Other), |_| Answer::Value)
     }
 
-    const OVERLAPS: bool = false;
+    const IS_TYPED: bool = true;
 }
 
 impl<Res, E, C: Fn(&Result<Res, E>) -> Verdict> Classifier<Res, E> for C {
@@ -165,6 +165,8 @@ where
     type Request = Req;
     type Held = Res;
 
+    const REPORTS_SUCCESS: bool = !C::IS_TYPED;
+
     #[inline]
     fn route(&self) -> &Arc<Route> {
         &self.route
@@ -183,7 +185,7 @@ where
             protocol: Protocol::Plain,
             hook: if classifies { Hook::Edits } else { Hook::None },
             repeatable: declared.unwrap_or(classifies && !self.cut_off),
-            hedgeable: declared == Some(true) && C::OVERLAPS,
+            hedgeable: declared == Some(true) && !C::IS_TYPED,
             ..Facts::default()
         }
     }

@@ -161,6 +161,13 @@ pub fn run(runtime: &Runtime) {
     table.race("POST with a body", || {
         versus(post, ours(policy(), inner()), tower(inner()))
     });
+    table.race("POST with a body, and `sends_once`", || {
+        versus(
+            post,
+            ours(policy().sends_once(true), inner()),
+            tower(inner()),
+        )
+    });
     table.race("POST with a generated key", || {
         let keyed = tower(inner()).map_request(|mut request: Request| {
             let key = format!("\"{}\"", uuid::Uuid::new_v4());

@@ -20,6 +20,9 @@ pub(crate) trait Exchange<Res, E> {
     /// Whether first attempts are timed even when no limit calls for it.
     const ALWAYS_TIMED: bool = false;
 
+    /// Whether a caller who asks for the report also wants that of a first-try success.
+    const REPORTS_SUCCESS: bool = true;
+
     fn route(&self) -> &Arc<Route>;
 
     fn facts(&self) -> Facts;

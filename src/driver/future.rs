@@ -110,7 +110,7 @@ where
         let (look, unread) = exchange.classify(&result);
         match result {
             Ok(response) if look.verdict == Verdict::Success && unread == Unread::Nothing => {
-                let to = *this.destination;
+                let (to, report) = (*this.destination, report.filter(|_| X::REPORTS_SUCCESS));
                 route(exchange).succeed_at_once(to, look.answer, watch.began, report);
                 let rest = Rest {
                     service: this.service,

@@ -41,12 +41,22 @@ pub(crate) struct Extras {
 }
 
 impl Extras {
-    pub(crate) fn of(options: &Options) -> Box<Self> {
+    /// `None` if the `options` say nothing.
+    pub(crate) fn of(options: &Options) -> Option<Box<Self>> {
+        if let Options {
+            idempotent: None,
+            deadline: None,
+            factory: None,
+            budget_key: None,
+        } = options
+        {
+            return None;
+        }
         let options = options.clone();
-        Box::new(Self {
+        Some(Box::new(Self {
             options,
             ..Self::default()
-        })
+        }))
     }
 
     /// Sends `request` to one of its route's endpoints.

@@ -115,7 +115,7 @@ impl Table {
             return (route.clone(), to, None);
         };
         let (route, to) = self.apply(own, route, to);
-        (route, to, Some(Extras::of(&own.options)))
+        (route, to, Extras::of(&own.options))
     }
 
     fn apply(

@@ -10,7 +10,7 @@ use tokio::sync::{Mutex, OwnedMutexGuard};
 use super::closure::start;
 use super::retry_layer::RetryLayer;
 use crate::plain::{Plain, Typed};
-use crate::report::{Report, StopReason, TypedError, Verdict};
+use crate::report::{Answer, ErrorKind, Report, TypedError, Verdict};
 
 /// The context of [`run_typed`](RetryLayer::run_typed), while one attempt has it.
 // An `AsyncFnMut` could borrow by itself, but rustc cannot prove that its future is `Send`.
@@ -71,14 +71,8 @@ impl<P> RetryLayer<P> {
     {
         let context = Arc::new(Mutex::new(context));
         let work = move || {
-            attempt(
-                context
-                    .clone()
-                    .try_lock_owned()
-                    .ok()
-                    .map(Lent)
-                    .map(&mut work),
-            )
+            let lent = context.clone().try_lock_owned().ok().map(Lent);
+            attempt(lent.map(&mut work))
         };
         let plain = Plain::new(Typed(classify), true);
         let (mut running, mut report) = (pin!(start(self, work, |_| plain)), None);
@@ -88,8 +82,9 @@ impl<P> RetryLayer<P> {
             Ok(Err(error)) => Some(error),
             Err(_) => None,
         };
-        let report =
-            Box::new(report.unwrap_or_else(|| Report::new(Vec::new(), 0, StopReason::Unreported)));
+        // There is no report yet if `classify` called the first attempt's error a success.
+        let first_try = || Report::first_try(Answer::Error(ErrorKind::Other), None);
+        let report = Box::new(report.unwrap_or_else(first_try));
         Err(TypedError { error, report })
     }
 }
