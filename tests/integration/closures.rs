@@ -343,3 +343,17 @@ async fn a_job_that_starts_over_still_obeys_the_hint_that_ended_its_call() {
     job.run_idempotent(work).await.unwrap_err();
     assert_eq!(script.times(), [0, 60].map(secs));
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_error_that_is_called_a_success_comes_back_with_its_one_attempt() {
+    let work = async |_| Err::<u32, _>(DbError::NoSuchTable);
+    let failed = layer(exact())
+        .run_typed((), work, |_| Verdict::Success)
+        .await
+        .unwrap_err();
+    assert_eq!(
+        (failed.report().attempts(), failed.report().stop_reason()),
+        (1, StopReason::Succeeded)
+    );
+    assert_eq!(failed.into_error(), Some(DbError::NoSuchTable));
+}
