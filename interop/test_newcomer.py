@@ -72,7 +72,7 @@ class Newcomer(Case):
 
     def test_a_certificate_that_native_tls_refuses_is_not_retried(self):
         url, seen = self.origin(200, tls=self.tls()[0])
-        program = re.sub(r"(?s)let response = reqwest.*?\n\n", "", block("rust")).replace("http://localhost:8080", url)
+        program = re.sub(r"(?s)let client = reqwest.*?\n\n", "", block("rust")).replace("http://localhost:8080", url)
         program = program.replace("build_http()", "build(hyper_tls::HttpsConnector::new())")
         done = self.cargo(f'path = "{ROOT}"', program, "run", more='hyper-tls = "0.6"\n')
         self.assertIn("failed after 1 attempt (tls)", done.stderr)

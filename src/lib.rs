@@ -82,10 +82,8 @@ pub use crate::driver::{ResponseFuture, WithReport};
 pub use crate::http::{Body, BodyError, Deadline, Reported, RequestBody, ResponseBody};
 #[cfg(feature = "reqwest")]
 pub use crate::integrations::{RequestBuilderExt, ResponseExt, StatusError};
-pub use crate::layer::{
-    Client, Lent, Override, Retry, RetryLayer, Reusable, RoutesHandle, Server, TakesHttp,
-};
-pub use crate::plain::{Plain, PlainHook};
+pub use crate::layer::{Client, Lent, Override, Retry, RetryLayer, RoutesHandle, Server};
+pub use crate::plain::Plain;
 pub use crate::policy::{
     Budget, BuildError, Decision, Hedge, Jitter, Policy, PolicyBuilder, SimulateError, Simulation,
 };
@@ -97,13 +95,13 @@ pub use crate::resume::Resuming;
 pub use crate::routes::{Endpoint, Endpoints, Match, Routes, RoutesBuilder};
 pub use crate::time::{Clock, InvalidDue, MockClock, Sleep, SleepKind, TokioClock, due_jobs};
 
-/// The parameters of a layer and of a [`ResponseFuture`]. You need them only to write a type down.
+/// The parameters and bounds of a layer and of a [`ResponseFuture`]. You need them only to write a type down.
 pub mod future {
     pub use crate::http::{BodyFn, HttpExchange, KeepsBody};
     #[cfg(feature = "axum")]
     pub use crate::integrations::NeverFails;
-    pub use crate::layer::Work;
-    pub use crate::plain::{ByError, PlainExchange};
+    pub use crate::layer::{Reusable, TakesHttp, Work};
+    pub use crate::plain::{ByError, PlainExchange, PlainHook};
 }
 
 /// Compiles and runs the snippets in the README and the manual.

@@ -201,8 +201,9 @@ impl Bucket {
     /// How many answers could come without changing anything but the tokens.
     pub(super) fn room_for_answers(&self) -> u8 {
         let health = &self.health;
-        let is_quiet =
-            self.line.is_empty() && health.streak.is_none() && health.dry_since == [None; 2];
+        // While time adds tokens too, it matters when each answer comes.
+        let is_full = health.tokens.missing() == 0 && health.dry_since == [None; 2];
+        let is_quiet = is_full && self.line.is_empty() && health.streak.is_none();
         let until_recovered = RECOVERED.saturating_sub(self.answers).saturating_sub(1);
         u8::try_from(until_recovered * u32::from(is_quiet)).unwrap_or(0)
     }
@@ -234,6 +235,7 @@ impl Bucket {
         self.wake
             .extend(self.line.pop_first().map(|(_, (_, waker))| waker));
         self.health.tokens.lend();
+        self.health.lent = self.health.now;
     }
 
     /// Why this retry would be refused if it asked now, if it would.

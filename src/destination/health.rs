@@ -12,6 +12,8 @@ use crate::time::{after, earlier};
 
 /// The last probe goes this long before a wait ends, and the others then wait for its result.
 const LAST_PROBE: Duration = Duration::from_millis(200);
+/// How long the others wait for a probe that has been given its token to be sent.
+const TIME_TO_SEND: Duration = Duration::from_secs(1);
 /// A shorter outage is only a moment of an overload, and its backlog gets no extra time.
 const REAL_OUTAGE: Duration = Duration::from_secs(1);
 /// The backlog of a real one gets this many times its length, and at most `ride_out`.
@@ -24,6 +26,8 @@ pub(super) struct Health {
     pub streak: Option<Streak>,
     /// When the last real outage ended, and how long it lasted.
     recovered: Option<(Instant, Duration)>,
+    /// When a retry was last given a token.
+    pub lent: Instant,
     /// When a retry last went as a probe.
     probed: Option<Instant>,
     /// Since when retries that need one token, and those that need two, have found them spent.
@@ -38,6 +42,7 @@ impl Health {
             tokens: Tokens::new(budget),
             streak: None,
             recovered: None,
+            lent: now,
             probed: None,
             dry_since: [None; 2],
         }
@@ -95,10 +100,9 @@ impl Health {
     /// Nobody gives up on a destination that is down while a probe of it is still out.
     fn gives_up(&self, retry: &Retry) -> Option<Instant> {
         let is_probing = self.is_closed(retry) && !self.tokens.is_idle();
-        let result_due = self
-            .tokens
-            .next_proof()
-            .unwrap_or(after(self.now, LAST_PROBE));
+        // A retry may never use its token, as when its body's reader has stopped polling.
+        let sent_by = self.now.min(after(self.lent, TIME_TO_SEND));
+        let result_due = (self.tokens.next_proof()).unwrap_or(after(sent_by, LAST_PROBE));
         let end = self.end_of_wait(retry)?;
         Some(if is_probing { end.max(result_due) } else { end })
     }
@@ -112,13 +116,13 @@ impl Health {
         };
         let concerns_it = |s: &&Streak| s.is_outage() || s.covers(retry);
         let for_answer = self.streak.as_ref().filter(concerns_it).map(|streak| {
-            // Whatever this request saw, others may have seen the destination go away.
+            // Whatever this request saw, others may have seen the destination go down.
             let since = streak.unanswered_since;
-            let away = streak
-                .away_since
+            let down = streak
+                .down_since
                 .map(|at| after(at.max(since), retry.ride_out));
             let working = streak.progress.map(|at| after(at, patience));
-            away.max(working).unwrap_or(since).max(after(since, limit))
+            down.max(working).unwrap_or(since).max(after(since, limit))
         });
         match retry.waits {
             Waits::UntilDeadline | Waits::Forever => None,

@@ -17,7 +17,7 @@ pub(crate) struct Retry {
     /// How many attempts its request has made, and when the first of them failed.
     pub attempts: u32,
     pub failing_since: Instant,
-    /// How long its request waits for a destination that is away.
+    /// How long its request waits for a destination that is down.
     pub ride_out: Duration,
     /// Whether its last attempt failed as in a restart.
     pub saw_restart: bool,

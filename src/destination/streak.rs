@@ -19,7 +19,7 @@ pub(super) struct Streak {
     /// How many requests have begun to fail in it.
     requests: u32,
     /// When an attempt first failed as in a restart.
-    pub away_since: Option<Instant>,
+    pub down_since: Option<Instant>,
     /// When it began or, if later, when the last of those older answers came.
     pub unanswered_since: Instant,
     /// The failures and the probes since then.
@@ -40,7 +40,7 @@ impl Streak {
             began: now,
             unanswered_since: now,
             requests: 0,
-            away_since: None,
+            down_since: None,
             failures: 0,
             probes: 0,
             last: now,
@@ -55,7 +55,7 @@ impl Streak {
         self.only_request = follows.then_some(number);
         self.failures = self.failures.saturating_add(1);
         self.requests = self.requests.saturating_add(u32::from(number == 1));
-        self.away_since = self.away_since.or(ending.saw_restart.then_some(now));
+        self.down_since = self.down_since.or(ending.saw_restart.then_some(now));
         (self.last, self.hint) = (now, ending.hint);
     }
 

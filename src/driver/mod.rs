@@ -10,6 +10,7 @@ mod exchange;
 mod future;
 mod latency;
 mod nesting;
+mod reporting;
 mod retries;
 mod route;
 mod steps;

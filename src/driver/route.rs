@@ -3,13 +3,9 @@ use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use super::latency::Latency;
-use crate::destination::{
-    Admission, Ask, Destination, Ending, Ledger, Permit, Pool, Standings, Table,
-};
+use crate::destination::{Admission, Ask, Destination, Ledger, Permit, Pool, Standings, Table};
 use crate::policy::{Hedge, Policy, Settings};
-use crate::report::{
-    Answer, Attempt, EndpointNames, Event, EventKind, Interest, Observer, Report, Scoped, Target,
-};
+use crate::report::{EndpointNames, Interest, Observer};
 use crate::sync::{Mutex, lock};
 use crate::time::{Clock, Random};
 
@@ -44,7 +40,7 @@ pub(crate) struct Endpoints {
 
 /// A policy in a layer, with everything else that the driver needs.
 pub(crate) struct Route {
-    name: Arc<str>,
+    pub(super) name: Arc<str>,
     pub policy: Policy,
     pub shared: Shared,
     pub ledger: Ledger,
@@ -53,12 +49,12 @@ pub(crate) struct Route {
     pub until: Option<Instant>,
     /// Whether a cooldown or that limit may keep a first attempt from going out.
     holds_back: bool,
-    observers: Arc<[Arc<dyn Observer>]>,
+    pub(super) observers: Arc<[Arc<dyn Observer>]>,
     latency: Option<Arc<Latency>>,
     /// The latencies at the percentiles that requests have asked for in policies of their own.
     override_latencies: Mutex<Vec<(f64, Arc<Latency>)>>,
     /// The most that anything here wants to know of a first-try success.
-    interest: Option<Interest>,
+    pub(super) interest: Option<Interest>,
     /// Whether a request may have to be sent later or again, and so must be kept.
     pub resends: bool,
     /// Whether a timeout, a stall or a hedge may interrupt a first attempt.
@@ -168,100 +164,6 @@ impl Route {
     /// would hide the slow attempts, and pull the percentile down.
     pub(super) fn record_latency(&self, latency: Duration) {
         self.latency.as_ref().inspect(|known| known.record(latency));
-    }
-
-    /// Credits the budget for a first-try success, and tells any observer. `report` receives the
-    /// report, if the caller wants it.
-    #[inline(always)]
-    pub(super) fn succeed_at_once(
-        &self,
-        destination: Destination,
-        answer: Answer,
-        began: Option<Instant>,
-        report: Option<&mut Option<Report>>,
-    ) {
-        self.credit(destination, began);
-        if report.is_some() || self.is_interested() {
-            self.report_first_try(answer, began, report);
-        }
-    }
-
-    #[inline(always)]
-    pub(super) fn credit(&self, destination: Destination, began: Option<Instant>) {
-        if !self.ledger.try_count_answer(destination) {
-            let ending = Ending {
-                healthy: true,
-                began,
-                ..Ending::default()
-            };
-            (self.ledger).record(destination, Permit::default(), ending, self.now());
-        }
-    }
-
-    #[inline(always)]
-    fn is_interested(&self) -> bool {
-        self.interest.is_some_and(|interest| (interest.is_on)())
-    }
-
-    fn report_first_try(
-        &self,
-        answer: Answer,
-        began: Option<Instant>,
-        out: Option<&mut Option<Report>>,
-    ) {
-        let began = began.filter(|_| out.is_some() || self.interest.is_some_and(|i| i.is_timed));
-        let duration = began.map(|at| self.now().saturating_duration_since(at));
-        self.tell_first_try(&Report::first_try(answer, duration), out);
-    }
-
-    /// Gives the `report` of a first-try success to the observers, and to `out`.
-    pub(super) fn tell_first_try(&self, report: &Report, out: Option<&mut Option<Report>>) {
-        for attempt in report.history().iter().filter(|_| self.is_interested()) {
-            attempt
-                .duration
-                .inspect(|latency| self.record_latency(*latency));
-            self.emit(Target::default(), EventKind::AttemptEnded(attempt));
-            self.emit(Target::default(), EventKind::Finished(report));
-        }
-        out.map(|out| out.insert(report.clone()));
-    }
-
-    /// Tells the observers that the endpoint with this index is now avoided, or no longer is.
-    pub(super) fn tell_of_endpoint(&self, index: usize, is_avoided: bool) {
-        if let Some(name) = self.endpoint_names().and_then(|names| names.get(index)) {
-            let kind = if is_avoided {
-                EventKind::EndpointAvoided(name)
-            } else {
-                EventKind::EndpointBack(name)
-            };
-            self.emit(Target::default(), kind);
-        }
-    }
-
-    /// Holds it against the endpoint of `attempt`, if it has one, that its body broke or stalled.
-    pub(crate) fn note_break(&self, attempt: Option<&Attempt>) {
-        let index = attempt.and_then(Attempt::endpoint_index);
-        if let (Some(endpoints), Some(index), true) = (&self.endpoints, index, self.has_time()) {
-            let tell = |index, is_avoided| self.tell_of_endpoint(index, is_avoided);
-            endpoints.pool.note_break(index, self.now(), &tell);
-        }
-    }
-
-    pub(super) fn endpoint_names(&self) -> Option<&EndpointNames> {
-        Some(&self.endpoints.as_ref()?.names)
-    }
-
-    /// Tells the observers. Returns the scope that one of them wants an attempt to run in.
-    pub(crate) fn emit(&self, target: Target<'_>, kind: EventKind<'_>) -> Option<Scoped> {
-        let route = &self.name;
-        let event = Event {
-            route,
-            kind,
-            target,
-            endpoints: self.endpoint_names(),
-        };
-        let scopes = self.observers.iter().map(|o| o.observe(&event));
-        scopes.fold(None, Option::or)
     }
 }
 

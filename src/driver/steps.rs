@@ -92,6 +92,8 @@ where
             Step::Decide => {
                 if let Some(trip) = self.exchange.trip() {
                     trip.choose(&mut own.machine, self.now);
+                    // Now, so that the backoff is that of the endpoint which gets the retry.
+                    trip.reconsider(&mut own.machine, self.now);
                 }
                 let (ledger, to) = (&own.route.ledger, own.machine.destination());
                 let refusal = |retry| ledger.refusal(to, retry, self.now);
@@ -252,6 +254,9 @@ where
         let inner_report = (result.as_ref()).and_then(|r| Report::find(&**r.as_ref().err()?));
         classified.inner_decided |= inner_report.is_some_and(Report::is_final);
         classified.is_response = matches!(result, Some(Ok(_)));
+        if let Some(trip) = self.exchange.trip() {
+            trip.qualify(number, &mut classified);
+        }
         let (to, round_began) = own.machine.origin_of(number);
         if classified.verdict == Verdict::Success {
             (own.route).record_latency(self.now.saturating_duration_since(round_began));

@@ -26,6 +26,8 @@ pub(crate) struct Trip {
     traits: Traits,
     /// The service that may have applied it, and so knows that key.
     applied_by: Option<usize>,
+    /// The service whose response is being resumed. Another's validators say nothing of that response.
+    resumed_at: Option<usize>,
     /// Where the next attempt goes.
     pub next: usize,
     /// The number and the endpoint of each running attempt.
@@ -41,6 +43,7 @@ impl Trip {
             budget_key,
             traits,
             applied_by: None,
+            resumed_at: None,
             next: 0,
             running: Vec::new(),
         };
@@ -73,7 +76,7 @@ impl Trip {
         }
     }
 
-    /// Moves a retry that has been waiting for an endpoint in trouble, if another is well by now.
+    /// Moves a retry from an endpoint in trouble to one that is well, even if it has tried that one.
     pub(super) fn reconsider(&mut self, machine: &mut Machine, now: Instant) -> bool {
         let is_well = |index| self.pool().look(index, now, &self.tell()) == Look::Good;
         let is_open = |index| is_well(index) && machine.is_open(self.destination(index), now);
@@ -91,6 +94,27 @@ impl Trip {
         let visit = self.pool().begin(self.next, !self.traits.uploads, now);
         self.running.reserve_exact(1);
         self.running.push((number, self.next, visit));
+    }
+
+    /// Keeps the later attempts with the service that gave the latest success.
+    pub(crate) fn begin_resuming(&mut self) {
+        self.resumed_at = Some(self.pool().service(self.next));
+    }
+
+    /// Marks the `result` of attempt `number` if it is a refusal that another endpoint may not repeat.
+    pub(super) fn qualify(&self, number: u32, result: &mut Classified) {
+        let at = self.running.iter().find(|(of, ..)| *of == number);
+        let is_fallback = at.is_some_and(|(_, index, _)| self.pool().service(*index) > 0);
+        // A fallback is not sent the caller's credentials, and a replica may lack a file.
+        let wants_login = matches!(
+            result.answer,
+            Answer::Status(401 | 403) | Answer::Grpc(7 | 16)
+        );
+        if (result.verdict == Verdict::Permanent && result.is_response && self.traits.repeatable)
+            && (self.resumed_at.is_some() || (is_fallback && wants_login))
+        {
+            result.elsewhere = Some(Verdict::Transient);
+        }
     }
 
     /// Notes the result of attempt `number`. A success ends the others too.
@@ -176,6 +200,7 @@ impl Trip {
             .first()
             .map(|(_, index, _)| self.pool().service(*index));
         let service = self.applied_by.or(running).filter(|_| self.traits.is_keyed);
+        let service = self.resumed_at.or(service);
         // There may be more dead replicas than attempts, so the last of several goes to a fallback.
         let is_last_resort = machine.is_last_of_several();
         let objection = |index| {

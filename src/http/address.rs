@@ -5,8 +5,7 @@ use http::uri::{self, Authority, Scheme};
 use http::{HeaderMap, HeaderValue, Uri};
 
 /// A name is that of a credential if one of its words ends in one of these.
-const SECRET_WORDS: [&str; 14] = [
-    "apikey",
+const SECRET_WORDS: [&str; 13] = [
     "auth",
     "authentication",
     "authorization",
@@ -21,17 +20,24 @@ const SECRET_WORDS: [&str; 14] = [
     "signature",
     "token",
 ];
-/// So is one in which `key` follows one of these words.
-const SECRET_KEYS: [&str; 6] = [
+/// So is one in which `key` follows one of these, as in `x-api-key` or `accessKey`.
+const SECRET_KEYS: [&str; 13] = [
     "access",
     "api",
+    "app",
     "application",
+    "auth",
+    "client",
+    "customer",
     "functions",
+    "license",
+    "master",
     "private",
+    "secret",
     "subscription",
 ];
-/// A token with one of these in its name is a place in a list. Without it, the answer would be wrong.
-const PAGING: [&str; 3] = ["continuation", "next", "page"];
+/// A name that ends in one of these and `token` is a place in a list. Without it, the answer would be wrong.
+const PAGING: [&str; 4] = ["continuation", "next", "page", "pagination"];
 /// The credentials that are usually among a reqwest client's default headers.
 const USUAL_DEFAULTS: [&str; 5] = [
     "api-key",
@@ -111,11 +117,16 @@ impl Address {
 
 /// Whether a header or a query parameter with this `name`, in lower case, usually holds a credential.
 pub(crate) fn names_a_credential(name: &str) -> bool {
-    let words = name.split(['-', '_']);
-    let is_secret = |word: &str| SECRET_WORDS.iter().any(|secret| word.ends_with(secret));
-    let is_key = |(first, second)| SECRET_KEYS.contains(&first) && second == "key";
-    (words.clone().any(is_secret) || words.clone().zip(words.skip(1)).any(is_key))
-        && !(name.ends_with("token")
-            && PAGING.iter().any(|word| name.contains(word))
-            && !name.contains("auth"))
+    let is_secret =
+        |word: &str| word == "sig" || SECRET_WORDS.iter().any(|end| word.ends_with(end));
+    let joined = name.replace(['-', '_'], "");
+    let ends_in = |text: &str, ends: &[&str]| ends.iter().any(|end| text.ends_with(end));
+    let is_key = (joined.match_indices("key")).any(|(at, _)| ends_in(&joined[..at], &SECRET_KEYS));
+    let paging = joined
+        .strip_suffix("token")
+        .filter(|start| ends_in(start, &PAGING));
+    let rest = paging
+        .and_then(|_| name.strip_suffix("token"))
+        .unwrap_or(name);
+    is_key || rest.split(['-', '_']).any(is_secret)
 }

@@ -1,5 +1,6 @@
 //! The end of an HTTP exchange: what the caller's response or error is given.
 
+use std::hash::BuildHasher;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
@@ -10,7 +11,7 @@ use super::exchange::HttpExchange;
 use super::libraries::Inner;
 use super::reported;
 use super::response_body::ResponseBody;
-use super::wire::Wire;
+use super::wire::{Source, Wire};
 use crate::driver::{Handover, Rest};
 use crate::report::{Error, Report, StopReason};
 
@@ -130,6 +131,20 @@ impl<B, P, W> HttpExchange<B, P, W> {
         self.request.refuse(cause);
     }
 
+    /// The index of the endpoint that gave the latest success. It is zero on a route that has none.
+    pub(crate) fn endpoint(&self) -> usize {
+        self.request.trip().map_or(0, |trip| trip.next)
+    }
+
+    /// A hash of the `source` of that success, without the path that its endpoint puts in front.
+    pub(crate) fn resource(&self, Source(path): &Source) -> u64 {
+        let addresses = self.request.route.addresses.as_deref();
+        let address = addresses.and_then(|all| all.get(self.request.trip()?.next)?.as_ref());
+        let own = address.and_then(|address| path.strip_prefix(&address.prefix));
+        foldhash::fast::FixedState::default().hash_one(own.unwrap_or(path))
+    }
+
+    #[cfg(feature = "reqwest")]
     pub(crate) fn has_endpoints(&self) -> bool {
         self.request.trip().is_some()
     }

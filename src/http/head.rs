@@ -100,6 +100,10 @@ impl Head {
         pairs::read(bytes.unwrap_or_default())
     }
 
+    pub(crate) fn has_method(&self, method: &Method) -> bool {
+        (self.pairs().next()).is_some_and(|line| line.value == method.as_str().as_bytes())
+    }
+
     /// The method, or `_OTHER` for one that no standard names.
     pub(crate) fn method(&self) -> Option<&str> {
         const KNOWN: [&str; 10] = [

@@ -144,8 +144,7 @@ impl<B> KeptRequest<B> {
             return Err((reason, Some(cause.into())));
         }
         if let Some(edit) = self.extras.0.as_ref().and_then(|e| e.edit.as_deref()) {
-            let is_repeat =
-                self.possibly_applied && self.head.method() == Some(edit.method.as_str());
+            let is_repeat = self.possibly_applied && self.head.has_method(&edit.method);
             if (is_repeat || role == Role::Hedge) && !self.stays_repeatable(edit) {
                 return Err((StopReason::Unsafe, None));
             }
@@ -217,6 +216,7 @@ impl<B> KeptRequest<B> {
         headers: [(HeaderName, HeaderValue); 2],
         limit: Option<Duration>,
     ) -> Option<()> {
+        self.trip_mut().map(Trip::begin_resuming);
         let mut head = self.head.rebuild()?;
         for (name, value) in headers {
             head.headers.try_insert(name, value).ok()?;

@@ -8,9 +8,9 @@ use http_body::Body;
 use super::response_body::ResponseBody;
 use super::route::HttpRoute;
 
-/// A hash of the path that a response came from.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Source(pub u64);
+/// The path that a response came from.
+#[derive(Clone)]
+pub(crate) struct Source(pub Box<str>);
 
 /// The response type of an inner service whose request bodies have type `B`. It says how that
 /// service's types map to those of `http`.

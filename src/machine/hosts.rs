@@ -48,12 +48,10 @@ impl Host {
         });
     }
 
-    /// Whether it has answered a resume with something that does not fit.
+    /// Whether it cannot give a resume the missing bytes.
     fn is_mismatch(&self) -> bool {
-        matches!(
-            self.hint,
-            Some(Hint::Never(StopReason::Changed | StopReason::BadRange))
-        )
+        use StopReason::{BadRange, Changed, Permanent};
+        matches!(self.hint, Some(Hint::Never(Changed | BadRange | Permanent)))
     }
 }
 
@@ -96,7 +94,7 @@ impl Hosts {
             Some(Hint::NotBefore(until)) if latest.is_some_and(|latest| until >= latest) => 1 << 60,
             Some(Hint::NotBefore(until)) if until > now => tries + 2,
             // Where copies differ, the one that the body came from is the best chance.
-            _ if !self.hosts.iter().any(Host::is_mismatch) => tries,
+            _ if self.home.is_none() || !self.hosts.iter().any(Host::is_mismatch) => tries,
             _ if self.home == Some(destination) => tries.saturating_sub(2),
             _ => tries + 2,
         }

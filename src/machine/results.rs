@@ -55,10 +55,11 @@ impl Machine {
             Some(_) => self.host(from).tries,
             None => number.saturating_sub(self.forgiven()),
         };
+        let has_failed = result.verdict.is_transient() && !result.healthy && !by_caller;
         let ending = Ending {
             healthy: result.healthy,
             repays: 0,
-            failed: (result.verdict.is_transient() && !by_caller).then_some(counted.max(1)),
+            failed: has_failed.then_some(counted.max(1)),
             saw_restart: settings.saw_restart(result.answer),
             began: self.attempts.began(number),
             hint: result.hint,

@@ -166,7 +166,7 @@ impl PolicyBuilder {
         self
     }
 
-    /// How long requests wait for a destination that is away: it gives nobody a healthy answer, and
+    /// How long requests wait for a destination that is down: it gives nobody a healthy answer, and
     /// fails as in a restart. Past that, failures return at once until it answers. Default 15 s.
     ///
     /// A request that is alone spreads its last attempts over this time. If you set its attempts or

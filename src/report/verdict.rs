@@ -15,10 +15,12 @@ pub enum Verdict {
     NotApplied,
     /// One of the last two with a wait, from [`after`](Self::after). A report shows the verdict and
     /// the wait apart, and never this.
+    #[doc(hidden)]
     Later(Wait),
 }
 
 /// The contents of [`Verdict::Later`].
+#[doc(hidden)]
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Wait {
     /// As bytes, so that a verdict needs no padding.

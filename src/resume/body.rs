@@ -8,11 +8,12 @@ use std::time::Duration;
 use bytes::{Buf, Bytes};
 use http::Response;
 use http_body::{Body, Frame, SizeHint};
+use tokio::runtime::Handle;
 use tower::Service;
 
 use super::download::Download;
 use crate::driver::Continuation;
-use crate::http::{HttpExchange, Idle, ResponseBody, Resumable, Source, Wire, stalled};
+use crate::http::{HttpExchange, Idle, ResponseBody, Resumable, Wire, stalled};
 use crate::machine::{Classified, Shortfall};
 use crate::report::{BoxError, Error, ErrorKind, Report, StopReason, Verdict};
 
@@ -39,7 +40,9 @@ pub(super) struct ResumingBody<C, R: Body> {
     start: u64,
     renewed_at: u64,
     /// Where the first response came from, after any redirects.
-    source: Option<Source>,
+    source: Option<u64>,
+    /// The runtime that it was handed over in, for a reader that polls it outside of any.
+    runtime: Option<Handle>,
     /// The report of a body that was resumed and has ended.
     report: Option<Box<Report>>,
 }
@@ -66,7 +69,7 @@ where
         request: Request<S, F, B, P, W, R>,
         download: Download,
         mut body: ResponseBody<R>,
-        (took, source): (Duration, Option<Source>),
+        (took, source): (Duration, Option<u64>),
     ) -> Self {
         body.unwatch();
         let (route, left) = (request.route(), download.missing.clone());
@@ -88,6 +91,7 @@ where
             }),
             download,
             source,
+            runtime: Handle::try_current().ok(),
             report: None,
         }
     }
@@ -178,11 +182,13 @@ where
         };
         let response = ready!(request.poll(cx))?;
         let head = (response.status(), response.headers());
-        // Endpoints have paths of their own.
-        let is_same =
-            self.source.as_ref() == response.extensions().get() || request.exchange.has_endpoints();
-        let checked = match is_same {
-            true => self.download.check(head, request.exchange.may_decode()),
+        let exchange = &request.exchange;
+        let source = response
+            .extensions()
+            .get()
+            .map(|source| exchange.resource(source));
+        let checked = match source == self.source {
+            true => (self.download).check(head, exchange.endpoint(), exchange.may_decode()),
             false => Err(StopReason::Changed),
         };
         match checked {
@@ -229,6 +235,11 @@ where
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, Error>>> {
+        // The idle timer and a resume need a runtime, although reading the inner body may not.
+        let runtime = Handle::try_current()
+            .err()
+            .and_then(|_| self.runtime.clone());
+        let _entered = runtime.as_ref().map(Handle::enter);
         for _ in 0..TURN {
             if self.request.is_none() {
                 return Poll::Ready(None);

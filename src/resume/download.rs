@@ -33,7 +33,8 @@ enum IfRange {
     Unknown,
     /// The next request has a date that cannot match, to see whether it gets the whole resource.
     Testing,
-    Checked,
+    /// The endpoint with this index does.
+    Checked(usize),
 }
 
 const NEVER_MODIFIED: &str = "Thu, 01 Jan 1970 00:00:02 GMT";
@@ -76,11 +77,12 @@ impl Download {
         ])
     }
 
-    /// Where the body of an answer to that request lies, if it is of this version and has the next byte.
+    /// Where the body of this `endpoint`'s answer to that request lies, if it is of this version and has the next byte.
     /// `None` if the request must be made again to find out.
     pub(super) fn check(
         &mut self,
         (status, headers): (StatusCode, &HeaderMap),
+        endpoint: usize,
         needs_length: bool,
     ) -> Result<Option<Range<u64>>, StopReason> {
         let fields = Fields::of(headers);
@@ -89,18 +91,18 @@ impl Download {
             Validator::Tag(tag) => fields.tag == Field::One(tag),
             Validator::Date(_, known) if is_partial && fields.modified == Field::Absent => {
                 match known {
-                    IfRange::Unknown => {
+                    IfRange::Checked(by) if *by == endpoint => true,
+                    IfRange::Unknown | IfRange::Checked(_) => {
                         *known = IfRange::Testing;
                         return Ok(None);
                     }
                     IfRange::Testing => return Err(StopReason::BadRange),
-                    IfRange::Checked => true,
                 }
             }
             Validator::Date(date, known @ IfRange::Testing)
                 if !is_partial && fields.modified == Field::One(date) =>
             {
-                *known = IfRange::Checked;
+                *known = IfRange::Checked(endpoint);
                 return Ok(None);
             }
             Validator::Date(date, _) => fields.modified == Field::One(date),

@@ -49,7 +49,7 @@ where
         Ok(
             match Download::of((response.status(), response.headers())) {
                 Some(download) if may_resume => {
-                    let download = (download, response.extensions().get().copied());
+                    let download = (download, response.extensions().get().cloned());
                     resume::<S, F, E, B, W, Res, R>(self, response, download, report.clone(), rest)
                 }
                 _ => self.close::<Res>(response, report),
@@ -87,7 +87,10 @@ where
         report = Report::first_try(Answer::Status(response.status().as_u16()), Some(took));
     }
     let took = report.decisive().and_then(|attempt| attempt.duration);
-    let origin = (took.unwrap_or_default(), source);
+    let origin = (
+        took.unwrap_or_default(),
+        source.map(|source| exchange.resource(&source)),
+    );
     let request = Continuation::new(exchange.take(), report, rest);
     let body = ResumingBody::new(request, download, take(response.body_mut()), origin);
     *response.body_mut() = ResponseBody::resuming(Box::new(body));

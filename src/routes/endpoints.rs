@@ -35,14 +35,18 @@ impl Endpoint {
         self
     }
 
-    /// The URL without the parts that may hold a secret: a login and a query.
+    /// The URL without the parts that may hold a secret: a login, a path and a query.
     fn shown(&self) -> String {
-        let url = self
-            .url
-            .rsplit_once('@')
-            .map_or(self.url.clone(), |(_, rest)| format!("…@{rest}"));
-        url.split_once('?')
-            .map_or(url.clone(), |(start, _)| format!("{start}?…"))
+        let (login, url) =
+            (self.url.rsplit_once('@')).map_or(("", &*self.url), |(_, rest)| ("…@", rest));
+        let host = url.find("://").map_or(0, |at| at + 3);
+        match url[host..]
+            .find(['/', '?'])
+            .map(|at| url.split_at(host + at + 1))
+        {
+            Some((start, rest)) if !rest.trim().is_empty() => format!("{login}{start}…"),
+            _ => format!("{login}{url}"),
+        }
     }
 
     fn address(&self, is_fallback: bool) -> Result<Address, String> {

@@ -384,3 +384,37 @@ async fn a_cooldown_is_for_one_budget_key_and_reaches_a_retry_that_waits_for_a_t
     );
     assert_eq!((waits.times(), ended.2), (vec![ms(0), ms(20_300)], ms(0)));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_retry_that_is_cancelled_just_after_its_turn_came_gives_its_token_back() {
+    let budget = Budget::default().tokens(1).per_second(0.0).per_answer(0.0);
+    let layer = layer(exact().max_attempts(2).budget(budget));
+    let holder = tokio::spawn(send(
+        &layer,
+        &script([status(500), status(200).after(ms(50))]),
+        get(),
+    ));
+    tokio::time::sleep(ms(10)).await;
+    let mut waiter = Box::pin(send(&layer, &script([500, 200]), get()));
+    assert!(tokio::time::timeout(ms(220), &mut waiter).await.is_err());
+    // The holder's success hands the token to the waiter, which is never polled again.
+    assert_eq!(holder.await.unwrap().1.attempts(), 2);
+    drop(waiter);
+    assert_eq!(
+        send(&layer, &script([500, 200]), get()).await.1.delays(),
+        [ms(200)]
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_failures_of_requests_with_no_budget_hold_nobody_else_back() {
+    let layer = layer(exact());
+    send(&layer, &script([503, 200]), get()).await.0.unwrap();
+    let unbudgeted =
+        layer.with_override(Override::new().policy(exact().budget(None).build().unwrap()));
+    for _ in 0..3 {
+        send(&unbudgeted, &script([503]), get()).await.0.unwrap();
+    }
+    let report = send(&layer, &script([503, 503, 200]), get()).await.1;
+    assert_eq!(report.delays(), [200, 400].map(ms));
+}

@@ -357,3 +357,20 @@ async fn an_error_that_is_called_a_success_comes_back_with_its_one_attempt() {
     );
     assert_eq!(failed.into_error(), Some(DbError::NoSuchTable));
 }
+
+#[test]
+fn the_error_of_a_status_does_not_show_the_url() {
+    use reqwest::ResponseBuilderExt;
+    use tower_reprise::ResponseExt;
+
+    let response = http::Response::builder()
+        .status(404)
+        .url("http://a/?token=SECRET".parse().unwrap());
+    let error = reqwest::Response::from(response.body("").unwrap())
+        .check_status()
+        .unwrap_err();
+    assert_eq!(
+        format!("{error:?}"),
+        "StatusError { status: 404, hint: None, .. }"
+    );
+}

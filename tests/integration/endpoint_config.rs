@@ -95,7 +95,11 @@ fn a_bad_endpoint_is_named_with_its_route_and_no_secret_is_shown() {
         ),
         (
             "replicas = ['http://a/?key=SECRET']",
-            "\"http://a/?…\": the URL cannot have a query",
+            "\"http://a/…\": the URL cannot have a query",
+        ),
+        (
+            "replicas = ['http://a:0/v3/SECRET']",
+            "\"http://a:0/…\": the port",
         ),
         ("replicas = ['http://a#b']", "a query or a fragment"),
         (

@@ -287,26 +287,53 @@ async fn a_hedge_goes_elsewhere_unless_its_key_holds_it() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_download_goes_on_at_another_replica_or_returns_to_the_one_that_has_its_version() {
-    let bytes = noise(50_000, 1);
-    let (own, other) = (Step::file(bytes.clone()), Step::file(noise(50_000, 2)));
-    for (elsewhere, expected) in [
-        (own.clone(), "host.test a"),
-        (other, "host.test a 200 host.test 200 host.test"),
+async fn a_fallback_that_wants_a_login_does_not_end_a_request_that_its_own_host_can_serve() {
+    for (refusal, expected) in [
+        (401, "host.test a 200 host.test"),
+        (403, "host.test a 200 host.test"),
+        (404, "host.test a"),
     ] {
-        let fleet = Fleet::default().with("host.test", [own.clone().break_after(20_000)]);
-        let fleet = ["a", "b", "c", "d", "e"]
-            .into_iter()
-            .fold(fleet, |fleet, host| fleet.with(host, [elsewhere.clone()]));
-        let layer = routed(exact(), fallbacks(&["a", "b", "c", "d", "e"])).resuming();
-        let mut body = layer
-            .layer(fleet.client())
-            .call(get())
+        let fleet = Fleet::default()
+            .with("host.test", [503, 200])
+            .with("a", [refusal]);
+        assert_eq!(
+            way(&fleet.send(&routed(exact(), fallbacks(&["a"])), get()).await),
+            expected
+        );
+    }
+    let fleet = Fleet::default().with("a", [401]).with("b", [401]);
+    assert_eq!(
+        fleet
+            .send(&routed(exact(), replicas(&["a", "b"])), get())
             .await
-            .unwrap()
-            .into_body();
-        assert!(read_all(&mut body).await.0 == bytes);
-        assert_eq!(way(&body.report().unwrap()), expected);
+            .attempts(),
+        1
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_fallback_is_sent_no_name_that_looks_like_a_credential() {
+    let secret = "x-pagerduty-token x-nextcloud-token page_access_token auth_page_token x-rapidapi-key x-app-key \
+        x-master-key accessKey secretKey AWSAccessKeyId ocp-apim-subscription-key apikey sig X-Amz-Signature";
+    let harmless = "pageToken nextPageToken next_token pagination_token x-ms-continuation-token key idempotency-key \
+        partition-key design";
+    for (names, goes_along) in [(secret, false), (harmless, true)] {
+        for name in names.split(' ') {
+            let fleet = Fleet::default().with("host.test", [503]);
+            let mut request = request("GET", &format!("http://host.test/?{name}=1"), "");
+            request
+                .headers_mut()
+                .insert(name.parse::<http::HeaderName>().unwrap(), 1.into());
+            fleet
+                .send(&routed(exact(), fallbacks(&["a"])), request)
+                .await;
+            let head = fleet.seen("a").remove(0).head;
+            assert_eq!(
+                [head.uri.query().is_some(), head.headers.contains_key(name)],
+                [goes_along; 2],
+                "{name}"
+            );
+        }
     }
 }
 

@@ -187,3 +187,38 @@ async fn a_firm_answer_stays_whole_while_another_attempt_runs() {
     let (outcome, ..) = play(hedged(), steps, get()).await;
     assert_eq!(read(outcome.unwrap()).await, page);
 }
+
+#[tokio::test(start_paused = true)]
+async fn answers_add_to_the_tokens_that_time_gave_before_them() {
+    let layer = layer(exact().max_attempts(2).hedge(Hedge::After(ms(50))));
+    let hedges_of = async |requests| {
+        let slow = script([status(200).after(ms(100))]);
+        futures_util::future::join_all((0..requests).map(|_| send(&layer, &slow, get()))).await;
+        slow.seen().len() - requests
+    };
+    assert_eq!(hedges_of(3).await, 3);
+    tokio::time::sleep(secs(100)).await;
+    for _ in 0..15 {
+        send(&layer, &script([200]), get()).await.0.unwrap();
+    }
+    // Time has refilled 5 tokens and the answers have added 3. A hedge needs more than 2.5.
+    assert_eq!(hedges_of(20).await, 6);
+}
+
+#[tokio::test(start_paused = true)]
+async fn of_the_hints_in_one_round_the_strictest_holds() {
+    let hint = |seconds| status(503).header("retry-after", seconds);
+    let refusal = status(503).header("x-should-retry", "false");
+    for (hedge, first, starts) in [
+        (hint("9"), hint("1"), &[0, 50, 9050][..]),
+        (hint("1"), hint("9"), &[0, 50, 9080]),
+        (refusal, hint("1"), &[0, 50]),
+    ] {
+        let steps = [first.after(ms(80)), hedge, status(200)];
+        let (_, _, script) = play(exact().hedge(Hedge::After(ms(50))), steps, get()).await;
+        assert_eq!(
+            script.times(),
+            Vec::from_iter(starts.iter().copied().map(ms))
+        );
+    }
+}

@@ -16,29 +16,33 @@ use tower_reprise::{
 
 use crate::rig::*;
 
-const TEXT: &str = "0123456789";
-const NOW: &str = "Sat, 02 Jan 2027 12:01:00 GMT";
-const A_MINUTE_AGO: &str = "Sat, 02 Jan 2027 12:00:00 GMT";
+pub const TEXT: &str = "0123456789";
+pub const NOW: &str = "Sat, 02 Jan 2027 12:01:00 GMT";
+pub const A_MINUTE_AGO: &str = "Sat, 02 Jan 2027 12:00:00 GMT";
 
-fn file() -> Step {
+pub fn file() -> Step {
     Step::file(TEXT)
 }
 
 /// A response with these headers and a true length.
-fn answer(status: u16, headers: &[(&str, &str)], body: &'static str) -> Step {
+pub fn answer(status: u16, headers: &[(&str, &str)], body: &'static str) -> Step {
     let step = Step::status(status).header("content-length", body.len().to_string());
     (headers.iter()).fold(step.body(body), |step, (name, value)| {
         step.header(*name, *value)
     })
 }
 
-async fn open(layer: &RetryLayer, script: &Script, request: Request<Body>) -> ResponseBody<Body> {
+pub async fn open(
+    layer: &RetryLayer,
+    script: &Script,
+    request: Request<Body>,
+) -> ResponseBody<Body> {
     let response = layer.clone().resuming().layer(script.clone()).call(request);
     response.await.unwrap().into_body()
 }
 
 /// The bytes, the body's own report, and the script.
-async fn download(
+pub async fn download(
     policy: PolicyBuilder,
     steps: impl IntoIterator<Item = Step>,
     request: Request<Body>,
@@ -540,4 +544,26 @@ async fn an_answer_that_brings_no_new_byte_is_not_counted_as_a_resume() {
     let ignores_range = answer(200, &[("etag", "\"a\"")], TEXT).break_after(4);
     let (_, report, _) = download(exact(), [ignores_range], get()).await;
     assert_eq!((report.attempts(), report.resumes()), (5, 0));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_reader_that_pauses_while_its_resume_is_queued_keeps_nobody_else_waiting() {
+    let layer = layer(Policy::builder()).with_seed(1);
+    let script = script([Step::file("hello, world").break_after(5), status(503)]);
+    let response = layer.clone().resuming().layer(script.clone()).call(get());
+    let mut body = response.await.unwrap().into_body();
+    assert!(body.frame().await.unwrap().is_ok());
+    (0..6).for_each(|_| drop(tokio::spawn(send(&layer, &script, get()))));
+    tokio::time::sleep(ms(1)).await;
+    assert!(tokio::time::timeout(ms(205), body.frame()).await.is_err());
+    // The resume is given a probe's token and never sends it, while the outage outlasts `ride_out`.
+    for _ in 0..50 {
+        tokio::time::sleep(ms(500)).await;
+        tokio::spawn(send(&layer, &script, get()));
+    }
+    let (_, report) = send(&layer, &script, get()).await;
+    assert_eq!(
+        (report.stop_reason(), report.total_wait()),
+        (StopReason::DestinationDown, ms(0))
+    );
 }

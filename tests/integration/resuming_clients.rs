@@ -178,6 +178,35 @@ async fn a_redirect_that_has_moved_on_is_another_resource_whatever_its_etag() {
     );
 }
 
+#[tokio::test]
+async fn a_redirect_that_has_moved_on_is_noticed_behind_the_paths_of_replicas() {
+    let bytes = noise(100_000, 1);
+    for (second, expected) in [("/two/v1", Ok(true)), ("/two/v2", Err(StopReason::Changed))] {
+        let targets = Arc::new(Mutex::new(vec![second, "/one/v1"]));
+        let latest =
+            async move || Redirect::temporary(targets.lock().unwrap().pop().unwrap_or("/v3"));
+        let app = app(&script([Step::file(bytes.clone())]))
+            .route("/{prefix}/latest", axum::routing::get(latest));
+        let url = behind_a_bad_link(app, 60_000).await;
+        let endpoints =
+            tower_reprise::Endpoints::replicas([format!("{url}one"), format!("{url}two")]);
+        let layer = crate::fleet::routed(exact(), endpoints)
+            .with_random(|| 0.0)
+            .with_clock(MockClock::auto());
+        let response = reqwest()
+            .build()
+            .unwrap()
+            .get("http://host.test/latest")
+            .send_with(&layer)
+            .await;
+        let whole = response.unwrap().bytes().await.map(|read| read == bytes);
+        assert_eq!(
+            whole.map_err(|error| Report::find(&error).unwrap().stop_reason()),
+            expected
+        );
+    }
+}
+
 /// A server that reads nothing of the first upload, and answers later ones with their length.
 async fn deaf_once() -> (
     String,
@@ -262,4 +291,22 @@ async fn reqwests_own_timeout_still_ends_a_download() {
         (error.is_timeout(), Report::find(&error).unwrap().attempts()),
         (true, 1)
     );
+}
+
+#[test]
+fn a_download_can_be_read_and_resumed_on_a_thread_that_has_no_runtime() {
+    let (runtime, bytes) = (tokio::runtime::Runtime::new().unwrap(), noise(100_000, 1));
+    let response = runtime.block_on(async {
+        let url = behind_a_bad_link(app(&script([Step::file(bytes.clone())])), 60_000).await;
+        let layer = layer(exact().base(ms(0)));
+        reqwest().build().unwrap().get(url).send_with(&layer).await
+    });
+    let mut read = std::pin::pin!(response.unwrap().bytes());
+    let read = loop {
+        match poll_once(read.as_mut()) {
+            std::task::Poll::Ready(read) => break read,
+            std::task::Poll::Pending => std::thread::yield_now(),
+        }
+    };
+    assert!(read.unwrap() == bytes);
 }

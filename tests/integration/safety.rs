@@ -209,8 +209,22 @@ async fn a_hook_that_removes_the_key_cannot_repeat_what_may_have_run() {
         (hedged, status(200).after(secs(1)), 1),
         (strips, Step::refuse(), 2),
     ] {
-        let keyed = with_header(post(), KEY.0, KEY.1);
-        let (_, report, _) = play(policy, [first, status(503)], keyed).await;
-        assert_eq!(report.attempts(), attempts);
+        for method in ["POST", "LOCK"] {
+            let keyed = with_header(request(method, "http://host.test/", "x"), KEY.0, KEY.1);
+            let (_, report, _) = play(policy.clone(), [first.clone(), status(503)], keyed).await;
+            assert_eq!(report.attempts(), attempts);
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_report_remembers_a_possible_effect_of_an_attempt_that_it_no_longer_lists() {
+    for (unlisted, says) in [(status(503), true), (Step::refuse(), false)] {
+        let mut steps = vec![Step::refuse(); 1100];
+        (steps[600], steps[1099]) = (unlisted, status(404));
+        let policy = exact().max_attempts(2000).constant(ms(1)).budget(None);
+        let (_, report, _) = play(policy, steps, request("DELETE", "http://host.test/", "")).await;
+        assert_eq!((report.attempts(), report.history().len()), (1100, 850));
+        assert_eq!(report.to_string().contains("may have taken effect"), says);
     }
 }

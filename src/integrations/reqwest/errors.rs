@@ -34,7 +34,7 @@ impl ResponseExt for Response {
 }
 
 /// The error of [`check_status`](ResponseExt::check_status). Its source is reqwest's own.
-#[derive(Debug, thiserror::Error)]
+#[derive(thiserror::Error)]
 #[error("the server answered {status}")]
 pub struct StatusError {
     source: reqwest::Error,
@@ -42,6 +42,9 @@ pub struct StatusError {
     hint: Duration,
     refused: bool,
 }
+
+// reqwest's error shows the URL.
+partial_debug!(StatusError, |error| status: error.status, hint: error.hint());
 
 impl StatusError {
     /// The response's status.

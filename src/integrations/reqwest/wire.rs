@@ -1,7 +1,6 @@
 //! reqwest's responses and bodies, as those of `http`.
 
 use std::error::Error as StdError;
-use std::hash::BuildHasher;
 use std::mem::{swap, take};
 use std::pin::Pin;
 use std::sync::Arc;
@@ -65,9 +64,7 @@ impl Wire<reqwest::Body> for Response {
     }
 
     fn source(&self) -> Option<Source> {
-        Some(Source(
-            foldhash::fast::FixedState::default().hash_one(self.url().path()),
-        ))
+        Some(Source(self.url().path().into()))
     }
 }
 
