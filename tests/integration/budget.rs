@@ -418,3 +418,25 @@ async fn the_failures_of_requests_with_no_budget_hold_nobody_else_back() {
     let report = send(&layer, &script([503, 503, 200]), get()).await.1;
     assert_eq!(report.delays(), [200, 400].map(ms));
 }
+
+#[tokio::test(start_paused = true)]
+async fn later_retries_leave_the_last_token_to_a_first_retry() {
+    let layer = layer(exact().max_attempts(20).constant(ms(10)).ride_out(secs(0)));
+    let bad_url = script([500]);
+    let both = [get(), get()].map(|request| send(&layer, &bad_url, request));
+    futures_util::future::join_all(both).await;
+    // Two first attempts, and retries for four of the five tokens.
+    assert_eq!(bad_url.seen().len(), 6);
+    assert_eq!(
+        send(&layer, &script([500, 200]), get()).await.1.delays(),
+        [ms(10)]
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_retry_that_is_only_as_slow_as_the_failures_does_not_count_as_working() {
+    let layer = layer(exact().max_attempts(2).ride_out(secs(0)));
+    let slow = script([status(500).after(secs(2))]);
+    futures_util::future::join_all((0..200).map(|_| send(&layer, &slow, get()))).await;
+    assert_eq!(slow.seen().len(), 205);
+}

@@ -133,3 +133,37 @@ async fn callers_that_give_up_before_an_answer_is_due_do_not_make_a_host_look_hu
     sleep(secs(5)).await;
     assert_eq!(way(&fleet.send(&layer, get()).await), "host.test");
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_caller_that_gives_up_early_does_not_hide_a_hang() {
+    let fleet = Fleet::default().with("host.test", [status(200).after(ms(100)), Step::hang()]);
+    let layer = in_order(exact(), fallbacks(&["a"]));
+    fleet.send(&layer, get()).await;
+    let _hung = [get(), get()].map(|request| tokio::spawn(fleet.send(&layer, request)));
+    assert!(
+        tokio::time::timeout(ms(10), fleet.send(&layer, get()))
+            .await
+            .is_err()
+    );
+    sleep(secs(5)).await;
+    let report = tokio::time::timeout(secs(1), fleet.send(&layer, get())).await;
+    assert_eq!(way(&report.unwrap()), "a");
+}
+
+#[tokio::test(start_paused = true)]
+async fn when_one_of_replicas_that_were_all_down_is_back_the_others_are_probed_at_once() {
+    let (hosts, fleet) = (["a", "b", "c"], Fleet::default());
+    let layer = routed(exact().max_attempts(1), replicas(&hosts));
+    for (code, requests) in [(503, 100), (200, 20)] {
+        hosts.iter().for_each(|host| fleet.set(host, [code]));
+        for _ in 0..requests {
+            fleet.send(&layer, get()).await;
+            sleep(ms(10)).await;
+        }
+    }
+    assert!(
+        !fleet.counts(hosts).contains(&0),
+        "{:?}",
+        fleet.counts(hosts)
+    );
+}

@@ -310,3 +310,16 @@ fn a_download_can_be_read_and_resumed_on_a_thread_that_has_no_runtime() {
     };
     assert!(read.unwrap() == bytes);
 }
+
+#[tokio::test]
+async fn a_range_of_a_file_is_resumed_too() {
+    let bytes = noise(200_000, 1);
+    let url = behind_a_bad_link(app(&script([Step::file(bytes.clone())])), 60_000).await;
+    let request = reqwest()
+        .build()
+        .unwrap()
+        .get(url)
+        .header("range", "bytes=1000-149999");
+    let response = request.send_with(&instant(exact())).await.unwrap();
+    assert!(response.bytes().await.unwrap() == bytes[1000..150_000]);
+}

@@ -137,3 +137,13 @@ async fn a_stream_that_goes_on_past_its_stated_length_ends_there() {
     assert_eq!(read_with_stated_length(body).await, b"abcd");
     assert!(began.elapsed().is_zero());
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_part_that_goes_past_the_callers_range_is_cut_there() {
+    let part = |range, body| answer(206, &[TAG, ("content-range", range)], body);
+    let steps = [
+        part("bytes 2-7/10", "234567").break_after(2),
+        part("bytes 4-9/10", "456789"),
+    ];
+    assert_eq!(download(exact(), steps, get()).await.0, "234567");
+}
