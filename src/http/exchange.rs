@@ -14,7 +14,7 @@ use super::libraries::Inner;
 use super::response_body::ResponseBody;
 use super::route::HttpRoute;
 use super::trace::Trace;
-use super::wire::Wire;
+use super::wire::{Source, Wire};
 use super::{grpc, hint};
 use crate::destination::Destination;
 use crate::driver::{Abort, Edited, Exchange, Received, Route, Trip, Unread};
@@ -128,7 +128,7 @@ impl<B, P, W, Res: Wire<B>, E> Exchange<Res, E> for HttpExchange<B, P, W> {
     }
 
     fn hold(response: Res) -> Self::Held {
-        let source = response.source();
+        let source = response.source().map(|path| Source(path.into()));
         let mut response = response.open().map(ResponseBody::new);
         source.map(|source| response.extensions_mut().insert(source));
         response

@@ -11,7 +11,7 @@ use super::exchange::HttpExchange;
 use super::libraries::Inner;
 use super::reported;
 use super::response_body::ResponseBody;
-use super::wire::{Source, Wire};
+use super::wire::Wire;
 use crate::driver::{Handover, Rest};
 use crate::report::{Error, Report, StopReason};
 
@@ -136,8 +136,8 @@ impl<B, P, W> HttpExchange<B, P, W> {
         self.request.trip().map_or(0, |trip| trip.next)
     }
 
-    /// A hash of the `source` of that success, without the path that its endpoint puts in front.
-    pub(crate) fn resource(&self, Source(path): &Source) -> u64 {
+    /// A hash of the `path` that this success came from, without what its endpoint puts in front.
+    pub(crate) fn resource(&self, path: &str) -> u64 {
         let addresses = self.request.route.addresses.as_deref();
         let address = addresses.and_then(|all| all.get(self.request.trip()?.next)?.as_ref());
         let own = address.and_then(|address| path.strip_prefix(&address.prefix));

@@ -31,7 +31,7 @@ enum State<B: Body> {
     Passed(Option<Arc<HttpRoute>>),
     Opened(Box<Opened<B>>),
     /// The mutex makes the body `Sync`.
-    Resuming(Box<Mutex<Box<dyn Resumable>>>),
+    Resuming(Box<Mutex<dyn Resumable>>),
 }
 
 struct Opened<B: Body> {
@@ -72,7 +72,7 @@ impl<B: Body<Data = Bytes>> ResponseBody<B> {
         }
     }
 
-    pub(crate) fn resuming(body: Box<dyn Resumable>) -> Self {
+    pub(crate) fn resuming(body: impl Resumable + 'static) -> Self {
         Self {
             untouched: None,
             state: State::Resuming(Box::new(Mutex::new(body))),
@@ -222,7 +222,7 @@ impl<B: Body<Data = Bytes>> Body for ResponseBody<B> {
             (Some(body), _) => body.poll_frame(cx).map_err(Fault::Inner),
             (None, State::Opened(opened)) => opened.body.poll_frame(cx),
             (None, State::Resuming(body)) => {
-                return (Pin::new(&mut **unlocked(body)).poll_frame(cx)).map_err(BodyError::of);
+                return (Pin::new(unlocked(body)).poll_frame(cx)).map_err(BodyError::of);
             }
             (None, State::Passed(_)) => Poll::Ready(None),
         };

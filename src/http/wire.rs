@@ -8,7 +8,7 @@ use http_body::Body;
 use super::response_body::ResponseBody;
 use super::route::HttpRoute;
 
-/// The path that a response came from.
+/// The path that a response came from, kept in its extensions while the layer holds it.
 #[derive(Clone)]
 pub(crate) struct Source(pub Box<str>);
 
@@ -36,8 +36,8 @@ pub(crate) trait Wire<B> {
         false
     }
 
-    /// Where the response came from, if the client follows redirects and tells where they led.
-    fn source(&self) -> Option<Source> {
+    /// The path that the response came from, if the client follows redirects and tells where they led.
+    fn source(&self) -> Option<&str> {
         None
     }
 }

@@ -13,7 +13,7 @@ use tower::Service;
 
 use super::download::Download;
 use crate::driver::Continuation;
-use crate::http::{HttpExchange, Idle, ResponseBody, Resumable, Wire, stalled};
+use crate::http::{HttpExchange, Idle, ResponseBody, Resumable, Source, Wire, stalled};
 use crate::machine::{Classified, Shortfall};
 use crate::report::{BoxError, Error, ErrorKind, Report, StopReason, Verdict};
 
@@ -186,7 +186,7 @@ where
         let source = response
             .extensions()
             .get()
-            .map(|source| exchange.resource(source));
+            .map(|Source(path)| exchange.resource(path));
         let checked = match source == self.source {
             true => (self.download).check(head, exchange.endpoint(), exchange.may_decode()),
             false => Err(StopReason::Changed),

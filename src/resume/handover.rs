@@ -34,7 +34,8 @@ where
             return self.pass_whole(response);
         };
         let report = Report::first_try(Answer::Status(response.head().0.as_u16()), None);
-        let (source, response) = (response.source(), response.open().map(ResponseBody::new));
+        let source = response.source().map(|path| self.resource(path));
+        let response = response.open().map(ResponseBody::new);
         resume::<S, F, E, B, W, Res, R>(self, response, (download, source), report, rest)
     }
 
@@ -49,7 +50,8 @@ where
         Ok(
             match Download::of((response.status(), response.headers())) {
                 Some(download) if may_resume => {
-                    let download = (download, response.extensions().get().cloned());
+                    let source = response.extensions().get();
+                    let download = (download, source.map(|Source(path)| self.resource(path)));
                     resume::<S, F, E, B, W, Res, R>(self, response, download, report.clone(), rest)
                 }
                 _ => self.close::<Res>(response, report),
@@ -61,7 +63,7 @@ where
 fn resume<S, F, E, B, W, Res, R>(
     exchange: &mut HttpExchange<B, Resuming, W>,
     mut response: Held<R>,
-    (download, source): (Download, Option<Source>),
+    (download, source): (Download, Option<u64>),
     mut report: Report,
     rest: Rest<'_, S>,
 ) -> Res::Output
@@ -87,12 +89,9 @@ where
         report = Report::first_try(Answer::Status(response.status().as_u16()), Some(took));
     }
     let took = report.decisive().and_then(|attempt| attempt.duration);
-    let origin = (
-        took.unwrap_or_default(),
-        source.map(|source| exchange.resource(&source)),
-    );
+    let origin = (took.unwrap_or_default(), source);
     let request = Continuation::new(exchange.take(), report, rest);
     let body = ResumingBody::new(request, download, take(response.body_mut()), origin);
-    *response.body_mut() = ResponseBody::resuming(Box::new(body));
+    *response.body_mut() = ResponseBody::resuming(body);
     Res::close(response)
 }

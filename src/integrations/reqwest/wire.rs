@@ -11,7 +11,7 @@ use http::{HeaderMap, StatusCode};
 use http_body::Body as _;
 use reqwest::{Request, Response, ResponseBuilderExt};
 
-use crate::http::{Body, Guard, HttpRoute, Rebuild, Repeat, Reported, ResponseBody, Source, Wire};
+use crate::http::{Body, Guard, HttpRoute, Rebuild, Repeat, Reported, ResponseBody, Wire};
 use crate::report::{Report, causes};
 
 pub(super) type Held = http::Response<ResponseBody<reqwest::Body>>;
@@ -63,8 +63,8 @@ impl Wire<reqwest::Body> for Response {
                 .any(|cause| cause.is::<std::io::Error>() || cause.is::<hyper::Error>())
     }
 
-    fn source(&self) -> Option<Source> {
-        Some(Source(self.url().path().into()))
+    fn source(&self) -> Option<&str> {
+        Some(self.url().path())
     }
 }
 
