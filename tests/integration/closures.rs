@@ -86,7 +86,7 @@ async fn the_error_comes_back_with_its_own_type_and_no_advice_that_cannot_apply(
         assert_eq!(failed.into_error(), Some(expected));
     }
 
-    let failing = service_fn(async |()| Err::<(), _>(io::Error::other("mine")));
+    let failing = service_fn(|()| async move { Err::<(), _>(io::Error::other("mine")) });
     let plain = RetryLayer::plain(Policy::never(), |_: &io::Result<()>| Verdict::Transient);
     let error = plain.layer(failing).oneshot(()).await.unwrap_err();
     let (own, report) = error
@@ -137,7 +137,9 @@ async fn one_budget_serves_results_of_different_types() {
         .await;
     let text = retry.with_classifier(|_: &io::Result<String>| Verdict::Transient);
     let text = text
-        .layer(service_fn(async |()| Err(io::Error::other("busy"))))
+        .layer(service_fn(
+            |()| async move { Err(io::Error::other("busy")) },
+        ))
         .oneshot(())
         .await;
     assert_eq!(

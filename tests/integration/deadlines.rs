@@ -176,8 +176,9 @@ async fn the_limit_holds_for_a_future_that_is_awaited_late_and_for_a_body_that_k
         *ran.lock().unwrap() = true;
         Ok::<_, Infallible>(())
     });
-    let chunks =
-        service_fn(async |_| Ok::<_, Infallible>(Response::new(stream([data("a"), data("b")]))));
+    let chunks = service_fn(|_| async move {
+        Ok::<_, Infallible>(Response::new(stream([data("a"), data("b")])))
+    });
     let mut response = limited().layer(chunks).call(get()).await.unwrap();
     tokio::time::sleep(secs(2)).await;
     assert_eq!(

@@ -192,7 +192,7 @@ async fn a_boxed_upload_never_ends_cleanly_when_it_is_cut_off_and_keeps_its_sour
         "a"
     );
 
-    let server = service_fn(async |request: Request<BoxBody<Bytes, u8>>| {
+    let server = service_fn(|request: Request<BoxBody<Bytes, u8>>| async move {
         assert_eq!(request.collect().await.unwrap_err(), 7);
         Err::<Response<Body>, _>("no body")
     });

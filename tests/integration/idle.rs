@@ -109,7 +109,7 @@ async fn a_response_that_stalls_ends_in_a_timeout_and_one_that_trickles_does_not
 
 #[tokio::test(start_paused = true)]
 async fn a_peer_that_waits_for_our_upload_has_not_stalled() {
-    let echo = service_fn(async |request: Request<Body>| {
+    let echo = service_fn(|request: Request<Body>| async move {
         Ok::<_, BoxError>(Response::new(request.into_body()))
     });
     let response = layer(idle()).layer(echo).call(put(trickle(secs(100))));
@@ -131,7 +131,7 @@ async fn a_stall_while_the_layer_reads_the_body_is_retried() {
 
 #[tokio::test(start_paused = true)]
 async fn a_handler_is_not_a_peer() {
-    let handler = service_fn(async |_| Ok(Response::new(trickle(secs(100)))));
+    let handler = service_fn(|_| async move { Ok(Response::new(trickle(secs(100)))) });
     let response = RetryLayer::server(idle().build().unwrap())
         .layer(handler)
         .call(get());
@@ -140,7 +140,7 @@ async fn a_handler_is_not_a_peer() {
 
 #[tokio::test(start_paused = true)]
 async fn an_upload_that_waits_its_turn_has_not_stalled() {
-    let queue = service_fn(async |request: Request<Body>| {
+    let queue = service_fn(|request: Request<Body>| async move {
         sleep(secs(60)).await;
         Ok::<_, BoxError>(Response::new(Body::from(read(request).await)))
     });

@@ -34,7 +34,7 @@ pub fn exact() -> PolicyBuilder {
 }
 
 pub fn layer(policy: PolicyBuilder) -> RetryLayer {
-    RetryLayer::new(policy.build().unwrap())
+    RetryLayer::new(policy.build().unwrap()).with_seed(1)
 }
 
 /// A layer whose waits pass at once, for use beside real sockets.
