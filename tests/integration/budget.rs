@@ -440,3 +440,29 @@ async fn a_retry_that_is_only_as_slow_as_the_failures_does_not_count_as_working(
     futures_util::future::join_all((0..200).map(|_| send(&layer, &slow, get()))).await;
     assert_eq!(slow.seen().len(), 205);
 }
+
+#[tokio::test(start_paused = true)]
+async fn the_end_of_an_outage_brings_two_tokens_unless_the_rate_is_set() {
+    for (budget, retries) in [
+        (Budget::default(), 2),
+        (Budget::default().per_second(0.05), 0),
+    ] {
+        let layer = layer(
+            exact()
+                .max_attempts(2)
+                .ride_out(secs(0))
+                .budget(budget.patience(secs(0))),
+        );
+        let (down, flaky) = (script([500]), script([500]));
+        for _ in 0..20 {
+            send(&layer, &down, get()).await.0.unwrap();
+            tokio::time::sleep(ms(50)).await;
+        }
+        send(&layer, &script([200]), get()).await.0.unwrap();
+        futures_util::future::join_all((0..5).map(|_| send(&layer, &flaky, get()))).await;
+        assert_eq!(
+            [down.seen().len() - 20, flaky.seen().len() - 5],
+            [5, retries]
+        );
+    }
+}
