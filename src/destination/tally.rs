@@ -43,7 +43,3 @@ fn tag(key: Destination) -> u64 {
 fn room(slot: u64, key: Destination) -> Option<u8> {
     (slot & !0xff == tag(key)).then_some(slot as u8)
 }
-
-#[cfg(test)]
-#[path = "../../tests/unit/tally.rs"]
-mod tests;

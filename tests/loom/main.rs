@@ -39,6 +39,7 @@ use policy::Budget;
 #[derive(Clone)]
 struct Host {
     ledger: Arc<Ledger>,
+    to: Destination,
     now: Instant,
 }
 
@@ -57,18 +58,19 @@ impl Host {
             .tokens(1)
             .per_answer(per_answer)
             .per_second(0.0);
+        Self::with(budget)
+    }
+
+    fn with(budget: Budget) -> (Self, Permit) {
         let budget = budget.patience(Duration::from_secs(5));
         let host = Self {
-            ledger: Arc::new(Ledger::new(&Arc::new(Table::new(2)), Some(budget), false)),
+            ledger: Arc::new(Ledger::new(&Arc::new(Table::new(4)), Some(budget), false)),
+            to: Destination::authority("host.test"),
             now: Instant::now(),
         };
         // This also makes the table's counts, under a lock of `std` that loom cannot see into.
         let token = host.take(host.retry()).unwrap();
         (host, token)
-    }
-
-    fn to(&self) -> Destination {
-        Destination::authority("host.test")
     }
 
     fn retry(&self) -> Ask {
@@ -92,11 +94,11 @@ impl Host {
             failed,
             ..Ending::default()
         };
-        (self.ledger).record(self.to(), Permit::default(), ending, self.now);
+        (self.ledger).record(self.to, Permit::default(), ending, self.now);
     }
 
     fn ask(&self, ask: Ask, permit: &mut Permit, waker: &Waker) -> Admission {
-        self.ledger.admit(self.to(), ask, permit, waker, self.now)
+        self.ledger.admit(self.to, ask, permit, waker, self.now)
     }
 
     /// A token, if one is free.
@@ -121,7 +123,7 @@ impl Host {
             healthy: true,
             ..Ending::default()
         };
-        (self.ledger).record(self.to(), permit.spent(self.now), healthy, self.now);
+        (self.ledger).record(self.to, permit.spent(self.now), healthy, self.now);
     }
 
     fn spawn<T: 'static>(&self, work: impl FnOnce(&Self) -> T + 'static) -> JoinHandle<T> {
@@ -165,7 +167,7 @@ fn each_success_wakes_the_next_waiter() {
         let retries = [(); 2].map(|()| host.spawn(|host| host.succeed(host.wait_for_token())));
         host.succeed(token);
         retries.into_iter().for_each(|retry| retry.join().unwrap());
-        assert!(host.ledger.try_count_answer(host.to()));
+        assert!(host.ledger.try_count_answer(host.to));
         assert_eq!(host.free_tokens(), 1);
     });
 }
@@ -224,35 +226,46 @@ fn a_slow_retry_gives_back_its_token_once_however_that_races_with_its_end() {
             healthy: true,
             ..Ending::default()
         };
-        host.ledger.record(host.to(), slow, healthy, host.now);
+        host.ledger.record(host.to, slow, healthy, host.now);
         next.join().unwrap();
-        assert!(host.ledger.try_count_answer(host.to()));
+        assert!(host.ledger.try_count_answer(host.to));
     });
+}
+
+/// A host that has failed once and then answered, and so has 6 tokens.
+fn recovering() -> Host {
+    let (host, _token) = Host::with(Budget::default().per_answer(1.0).per_second(0.0));
+    host.end_first(false);
+    host.end_first(true);
+    host
 }
 
 #[test]
 fn an_answer_that_is_counted_without_the_lock_is_counted_once() {
     model(|| {
-        // Four answers earn back the token that this retry uses up.
-        let (host, token) = Host::new(0.25);
-        (host.ledger).record(
-            host.to(),
-            token.spent(host.now),
-            Ending::default(),
-            host.now,
-        );
-        host.end_first(false);
-        host.end_first(true);
-        assert!(host.ledger.try_count_answer(host.to()));
+        let host = recovering();
+        assert!(host.ledger.try_count_answer(host.to));
         let other = host.spawn(|host| {
-            if !host.ledger.try_count_answer(host.to()) {
+            if !host.ledger.try_count_answer(host.to) {
                 host.end_first(true);
             }
         });
-        assert_eq!(host.free_tokens(), 0);
-        other.join().unwrap();
-        assert_eq!(host.free_tokens(), 0);
         host.end_first(true);
-        assert_eq!(host.free_tokens(), 1);
+        other.join().unwrap();
+        assert_eq!(host.free_tokens(), 9);
+    });
+}
+
+#[test]
+fn a_host_never_gets_the_answers_of_another_that_falls_in_its_slot() {
+    model(|| {
+        let host = recovering();
+        let mut others = (0..).map(|n| Destination::authority(&format!("host{n}")));
+        let to = others.find(|to| to.slot(16) == host.to.slot(16)).unwrap();
+        let other = Host { to, ..host.clone() };
+        other.end_first(false);
+        other.end_first(true);
+        assert!(!other.ledger.try_count_answer(other.to));
+        assert_eq!([host.free_tokens(), other.free_tokens()], [6, 6]);
     });
 }
