@@ -30,8 +30,8 @@ enum State<B: Body> {
     /// The body is `untouched` or empty. After a first-try success, this route hears if it fails.
     Passed(Option<Arc<HttpRoute>>),
     Opened(Box<Opened<B>>),
-    /// The mutex makes the body `Sync`.
-    Resuming(Box<Mutex<dyn Resumable>>),
+    /// The mutex makes the body `Sync`, and the outer box keeps every response one word smaller.
+    Resuming(Box<Mutex<Box<dyn Resumable>>>),
 }
 
 struct Opened<B: Body> {
@@ -72,7 +72,7 @@ impl<B: Body<Data = Bytes>> ResponseBody<B> {
         }
     }
 
-    pub(crate) fn resuming(body: impl Resumable + 'static) -> Self {
+    pub(crate) fn resuming(body: Box<dyn Resumable>) -> Self {
         Self {
             untouched: None,
             state: State::Resuming(Box::new(Mutex::new(body))),
@@ -222,7 +222,7 @@ impl<B: Body<Data = Bytes>> Body for ResponseBody<B> {
             (Some(body), _) => body.poll_frame(cx).map_err(Fault::Inner),
             (None, State::Opened(opened)) => opened.body.poll_frame(cx),
             (None, State::Resuming(body)) => {
-                return (Pin::new(unlocked(body)).poll_frame(cx)).map_err(BodyError::of);
+                return (Pin::new(&mut **unlocked(body)).poll_frame(cx)).map_err(BodyError::of);
             }
             (None, State::Passed(_)) => Poll::Ready(None),
         };

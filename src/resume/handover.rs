@@ -92,6 +92,6 @@ where
     let origin = (took.unwrap_or_default(), source);
     let request = Continuation::new(exchange.take(), report, rest);
     let body = ResumingBody::new(request, download, take(response.body_mut()), origin);
-    *response.body_mut() = ResponseBody::resuming(body);
+    *response.body_mut() = ResponseBody::resuming(Box::new(body));
     Res::close(response)
 }
