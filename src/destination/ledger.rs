@@ -88,11 +88,16 @@ impl Ledger {
         (self.table).visit(key, None, Some(now), |bucket| bucket.refusal(&retry))?
     }
 
+    /// False if [`record`](Self::record) would do nothing for a healthy first attempt. Takes no lock.
+    #[inline]
+    pub(crate) fn may_track(&self, to: Destination) -> bool {
+        self.table.may_hold(to.under(self.variant))
+    }
+
     /// Counts a healthy first attempt if that needs no lock. If not, it must be given to [`record`](Self::record).
     #[inline]
     pub(crate) fn try_count_answer(&self, to: Destination) -> bool {
-        let key = to.under(self.variant);
-        !self.table.may_hold(key) || self.table.tally.count(key)
+        !self.may_track(to) || self.table.tally.count(to.under(self.variant))
     }
 
     /// Counts an attempt that has ended.

@@ -167,7 +167,7 @@ fn each_success_wakes_the_next_waiter() {
         let retries = [(); 2].map(|()| host.spawn(|host| host.succeed(host.wait_for_token())));
         host.succeed(token);
         retries.into_iter().for_each(|retry| retry.join().unwrap());
-        assert!(host.ledger.try_count_answer(host.to));
+        assert!(!host.ledger.may_track(host.to));
         assert_eq!(host.free_tokens(), 1);
     });
 }
@@ -228,7 +228,7 @@ fn a_slow_retry_gives_back_its_token_once_however_that_races_with_its_end() {
         };
         host.ledger.record(host.to, slow, healthy, host.now);
         next.join().unwrap();
-        assert!(host.ledger.try_count_answer(host.to));
+        assert!(!host.ledger.may_track(host.to));
     });
 }
 
