@@ -117,10 +117,9 @@ impl Address {
 
 /// Whether a header or a query parameter with this `name`, in lower case, usually holds a credential.
 pub(crate) fn names_a_credential(name: &str) -> bool {
-    let is_secret =
-        |word: &str| word == "sig" || SECRET_WORDS.iter().any(|end| word.ends_with(end));
-    let joined = name.replace(['-', '_'], "");
     let ends_in = |text: &str, ends: &[&str]| ends.iter().any(|end| text.ends_with(end));
+    let is_secret = |word: &str| word == "sig" || ends_in(word, &SECRET_WORDS);
+    let joined = name.replace(['-', '_'], "");
     let is_key = (joined.match_indices("key")).any(|(at, _)| ends_in(&joined[..at], &SECRET_KEYS));
     let paging = joined
         .strip_suffix("token")

@@ -8,7 +8,7 @@ use http_body::Body;
 use super::response_body::ResponseBody;
 use super::route::HttpRoute;
 
-/// The path that a response came from, kept in its extensions while the layer holds it.
+/// The path that a response came from. The layer puts it in the extensions of a response that it holds.
 #[derive(Clone)]
 pub(crate) struct Source(pub Box<str>);
 

@@ -9,7 +9,7 @@ use crate::rig::*;
 
 /// Downloads from replica `a`, whose answer is the first to come, and gives the bytes and the report.
 async fn download(fleet: &Fleet, others: Endpoints) -> (Vec<u8>, Report) {
-    let layer = routed(exact(), others).with_random(|| 0.0).resuming();
+    let layer = in_order(exact(), others).resuming();
     let response = layer.layer(fleet.client()).call(get()).await;
     let mut body = response.unwrap().into_body();
     let (bytes, error) = read_all(&mut body).await;

@@ -2,16 +2,11 @@
 
 use tokio::time::sleep;
 use tower::{Layer, Service};
+use tower_reprise::Hedge;
 use tower_reprise::testing::Step;
-use tower_reprise::{Endpoints, Hedge, PolicyBuilder, RetryLayer};
 
 use crate::fleet::*;
 use crate::rig::*;
-
-/// A layer that gives every tie to the first endpoint.
-fn in_order(policy: PolicyBuilder, endpoints: Endpoints) -> RetryLayer {
-    routed(policy, endpoints).with_random(|| 0.0)
-}
 
 #[tokio::test(start_paused = true)]
 async fn a_hint_counts_as_one_more_try_while_it_lasts_and_one_past_the_deadline_as_a_refusal() {

@@ -78,6 +78,11 @@ pub fn routed(policy: PolicyBuilder, endpoints: Endpoints) -> RetryLayer {
     RetryLayer::new(routes(policy, endpoints)).with_seed(1)
 }
 
+/// A layer that gives every tie to the first endpoint.
+pub fn in_order(policy: PolicyBuilder, endpoints: Endpoints) -> RetryLayer {
+    routed(policy, endpoints).with_random(|| 0.0)
+}
+
 pub fn replicas(hosts: &[&str]) -> Endpoints {
     Endpoints::replicas(hosts.iter().map(|host| format!("http://{host}")))
 }

@@ -548,7 +548,7 @@ async fn an_answer_that_brings_no_new_byte_is_not_counted_as_a_resume() {
 
 #[tokio::test(start_paused = true)]
 async fn a_reader_that_pauses_while_its_resume_is_queued_keeps_nobody_else_waiting() {
-    let layer = layer(Policy::builder()).with_seed(1);
+    let layer = layer(Policy::builder());
     let script = script([Step::file("hello, world").break_after(5), status(503)]);
     let response = layer.clone().resuming().layer(script.clone()).call(get());
     let mut body = response.await.unwrap().into_body();

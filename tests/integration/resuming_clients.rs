@@ -190,9 +190,7 @@ async fn a_redirect_that_has_moved_on_is_noticed_behind_the_paths_of_replicas() 
         let url = behind_a_bad_link(app, 60_000).await;
         let endpoints =
             tower_reprise::Endpoints::replicas([format!("{url}one"), format!("{url}two")]);
-        let layer = crate::fleet::routed(exact(), endpoints)
-            .with_random(|| 0.0)
-            .with_clock(MockClock::auto());
+        let layer = crate::fleet::in_order(exact(), endpoints).with_clock(MockClock::auto());
         let response = reqwest()
             .build()
             .unwrap()
