@@ -18,6 +18,7 @@ use axum::serve::ListenerExt;
 use clap::Parser;
 use http::header::{CONNECTION, COOKIE, HOST, TE, TRANSFER_ENCODING, VIA};
 use http::{HeaderMap, HeaderValue, StatusCode, Version};
+use percent_encoding::percent_decode_str;
 use tokio::net::TcpListener;
 use tower::{Layer, ServiceExt};
 use tower_reprise::{BoxError, Resuming, Retry, RetryLayer, RoutesHandle};
@@ -41,6 +42,8 @@ struct Args {
 struct Upstream {
     client: Retry<setup::HttpsClient<Body>, Resuming>,
     base: std::sync::Arc<str>,
+    /// If so, a `..` in a request could lead out of that path.
+    has_path: bool,
 }
 
 async fn forward(State(upstream): State<Upstream>, request: Request) -> Response {
@@ -48,7 +51,14 @@ async fn forward(State(upstream): State<Upstream>, request: Request) -> Response
     let target = head
         .uri
         .path_and_query()
-        .filter(|t| t.path().starts_with('/'));
+        .filter(|t| t.path().starts_with('/'))
+        .filter(|t| {
+            !upstream.has_path
+                || !percent_decode_str(t.path())
+                    .decode_utf8_lossy()
+                    .split(['/', '\\', ';'])
+                    .any(|s| s == "..")
+        });
     let Some(Ok(uri)) = target.map(|target| format!("{}{target}", upstream.base).parse()) else {
         return StatusCode::BAD_REQUEST.into_response();
     };
@@ -172,6 +182,7 @@ async fn run(args: Args) -> Result<(), BoxError> {
     }
     let app = Router::new().fallback(forward).with_state(Upstream {
         client: layer.layer(setup::client()),
+        has_path: base.path() != "/",
         base: base.to_string().trim_end_matches('/').into(),
     });
     let listener = TcpListener::bind(&args.listen).await;

@@ -15,7 +15,7 @@ import time
 import unittest
 from collections.abc import Callable
 
-from rig import EXAMPLES, Case, peak_mib
+from rig import EXAMPLES, Case, peak_mib, sha256
 
 MIB = 1 << 20
 IDLE = '[default]\nidle_timeout = "500ms"\n'
@@ -117,6 +117,38 @@ class Downloads(Case):
             self.assertEqual((done.returncode, link.connections), (1, 3))
             self.assertIn(b"the resource changed", done.stderr)
         self.assertEqual([(path.name, path.read_text()) for path in output.parent.iterdir()], [("kept", "old")])
+
+    def test_a_redirect_that_moves_never_gives_a_joined_file(self) -> None:
+        # One size and one time give both files one ETag, and they differ only at their ends.
+        middle, latest = os.urandom(4 * MIB), self.folder / "moved"
+        versions = {name: name.encode() + middle + name.encode() for name in ["v1", "v2"]}
+        for name, content in versions.items():
+            (self.folder / name).write_bytes(content)
+            os.utime(self.folder / name, (1_700_000_000,) * 2)
+        self.address = self.closed_port()
+        redirect = f"location = /latest {{ if (-f {latest}) {{ return 302 /v2; }} return 302 /v1; }}"
+        self.nginx(self.address, f"root {self.folder}; absolute_redirect off; keepalive_timeout 0; {redirect}")
+        for name in ["hyper_download", "reqwest_download"]:
+            latest.unlink(missing_ok=True)
+            link = self.link(MIB)
+            link.on_connection = lambda count: count == 3 and latest.touch()
+            done = subprocess.run([EXAMPLES / name, link.url + "/latest"], capture_output=True, env={})
+            self.assertEqual(done.returncode, 1)
+            self.assertIn(b"the resource changed", done.stderr)
+            self.assertTrue(done.stdout and versions["v1"].startswith(done.stdout))
+            self.assertTrue(self.digest(EXAMPLES / name, link.url + "/v2")[0] == sha256(versions["v2"]))
+
+    def test_a_file_that_is_written_again_within_its_second_ends_in_an_error(self) -> None:
+        path, link, middle = self.folder / "file", self.link(MIB), os.urandom(4 * MIB)
+
+        def write(count: int) -> None:
+            path.with_suffix(".new").write_bytes(bytes([count]) + middle + bytes([count]))
+            os.utime(path.with_suffix(".new"), (written, written))
+            path.with_suffix(".new").rename(path)
+
+        written, link.on_connection = int(time.time()) + 1, write
+        done = subprocess.run([EXAMPLES / "fetch", link.url + "/file"], capture_output=True, env={})
+        self.assertEqual((done.returncode, link.connections), (1, 1))
 
     def test_fetch_saves_only_a_whole_success(self) -> None:
         self.write(4)

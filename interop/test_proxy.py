@@ -125,3 +125,9 @@ class Proxy(Case):
         # A POST that met the closing connection may have been applied, and must fail. The rest wait.
         print(f"{len(failed)} of 850 POSTs failed ... ", end="", flush=True)
         self.assertLess(len(failed), 20)
+
+    def test_a_path_cannot_leave_that_of_the_upstream(self) -> None:
+        url, seen = self.origin(200)
+        proxy = self.proxy(url + "/tenant-a")
+        statuses = [send(proxy.listening, "GET", path).status for path in ["/../b", "/%2e%2e/b", "/a..b"]]
+        self.assertEqual((statuses, [request[1] for request in seen]), ([400, 400, 200], ["/tenant-a/a..b"]))

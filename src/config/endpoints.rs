@@ -21,6 +21,11 @@ fn endpoint(setting: &Setting<'_>) -> Result<Endpoint, BuildError> {
     }
     let mut keys = setting.table(FORM)?.secret();
     let (url, headers) = (keys.take("url"), keys.take("headers"));
+    let mut names = |key| {
+        let list = keys.take(key).map(|list| list.each(Setting::text));
+        list.transpose().map(Option::unwrap_or_default)
+    };
+    let (forward, drop) = (names("forward")?, names("drop")?);
     keys.finish()?;
     let mut endpoint = Endpoint::new(url.ok_or_else(|| setting.refuse(FORM))?.text()?);
     for (name, value) in headers
@@ -31,5 +36,5 @@ fn endpoint(setting: &Setting<'_>) -> Result<Endpoint, BuildError> {
     {
         endpoint = endpoint.header(name, value.text()?);
     }
-    Ok(endpoint)
+    Ok(endpoint.forward(forward).drop(drop))
 }

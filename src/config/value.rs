@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use serde::Deserialize;
 
-use crate::http::names_a_credential;
 use crate::policy::BuildError;
 
 #[derive(Clone, Deserialize)]
@@ -19,6 +18,14 @@ pub(crate) enum Value {
     List(Vec<Value>),
     Table(BTreeMap<String, Value>),
     Other(serde::de::IgnoredAny),
+}
+
+impl Value {
+    /// Whether its `Debug` shows any text value.
+    fn has_text(&self) -> bool {
+        matches!(self, Self::Text(_))
+            || matches!(self, Self::List(items) if items.iter().any(Self::has_text))
+    }
 }
 
 impl fmt::Debug for Value {
@@ -89,9 +96,9 @@ impl<'a> Keys<'a> {
             Some((key, value)) => {
                 let problem = format!("unknown key; expected one of {}", self.known.join(", "));
                 let mut setting = self.setting(key, value);
-                // A header that is in the wrong place.
+                // It may be a header that is in the wrong place.
                 setting.is_secret |=
-                    names_a_credential(&key.to_ascii_lowercase()) || key.starts_with("header");
+                    value.has_text() && key != "path" && setting.duration().is_err();
                 Err(setting.refuse(problem))
             }
             None => Ok(()),

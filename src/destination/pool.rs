@@ -57,6 +57,7 @@ impl Pool {
     pub(crate) fn choose_first(
         &self,
         harm: Harm,
+        fits: impl Fn(usize) -> bool,
         draw: f64,
         now: Instant,
         tell: Tell<'_>,
@@ -82,6 +83,7 @@ impl Pool {
         // A fallback is probed only if nothing before it is usable.
         let mut is_needed = true;
         let rank = |index| {
+            fits(index).then_some(())?;
             let view = self.view(index, harm, is_needed && index >= count, now, tell);
             is_needed &= matches!(view.look, Look::Avoided { .. });
             let avoided = Some(view.look).filter(|look| matches!(look, Look::Avoided { .. }));

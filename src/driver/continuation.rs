@@ -7,14 +7,14 @@ use std::time::Instant;
 
 use tower::Service;
 
-use super::exchange::{Exchange, Received, Rest, Unread};
+use super::exchange::{Abort, Exchange, Received, Rest, Unread};
 use super::retries::Retries;
 use super::route::Route;
 use super::steps::{Loop, Trial, reset};
 use super::trip::Trip;
 use crate::destination::Destination;
 use crate::machine::{Classified, Shortfall};
-use crate::report::{BoxError, Error, ErrorKind, EventKind, Report, StopReason};
+use crate::report::{Attempt, BoxError, Error, ErrorKind, EventKind, Report, Role, StopReason};
 
 /// `S` is the inner service and `F` its future, `X` keeps the request, and `T` is a response.
 pub(crate) struct Continuation<S, F, X, T> {
@@ -32,9 +32,31 @@ struct Later<F, T> {
     trial: Option<Trial>,
     /// When the latest response was handed to the body.
     handed_over: Instant,
+    /// The attempt whose response gave the last bytes, and where that came from.
+    delivering: (Attempt, Destination),
+    /// Why the last round found no response. Until one has ended, the reason is that none can run.
+    failure: Abort,
 }
 
 impl<F, T> Later<F, T> {
+    fn new<Res, E>(
+        exchange: &impl Exchange<Res, E>,
+        (report, from): &(Report, Destination),
+        now: Instant,
+    ) -> Self {
+        let mut own = Retries::new(exchange.route(), *from, &exchange.facts(), now);
+        own.machine.continue_from(report);
+        own.told_finished = true;
+        let first = report.decisive().copied();
+        Self {
+            own,
+            trial: None,
+            handed_over: now,
+            delivering: (first.unwrap_or(Attempt::begun(1, Role::First)), *from),
+            failure: (StopReason::NotResumable, None),
+        }
+    }
+
     /// With `progress`, the resumes that failed on the way are made good too.
     fn confirm(&mut self, progress: bool) {
         if let Some((permit, mut ending)) = self.trial.take() {
@@ -116,34 +138,59 @@ where
         });
     }
 
-    /// The next response that is a success, or the error that ends the body.
-    pub(crate) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<T, Error>> {
+    /// The next response that is a success and its attempt's number, or `None` if there will be none.
+    pub(crate) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Option<(T, u32)>> {
         let now = self.route().now();
-        (self.later.iter_mut()).for_each(|later| later.own.machine.on_read(now));
-        let (reason, cause) = ready!(
-            self.with_loop(|parts| parts.poll(cx))
-                .unwrap_or(Poll::Pending)
-        );
-        let (now, target) = (self.route().now(), self.exchange.target());
-        let Some(later) = &mut self.later else {
-            return Poll::Pending;
-        };
+        self.later(now).own.machine.on_read(now);
+        let (reason, cause) = ready!(self.with_loop(|parts| parts.poll(cx)));
+        let later = self.end_round();
         let own = &mut later.own;
-        own.drop_attempts(target);
-        (own.retrying, own.timer, own.drain_timer) = Default::default();
-        later.handed_over = now;
-        let result = match cause.map(Err).or(own.kept.take()) {
-            Some(Ok(response)) if reason == StopReason::Succeeded => Ok(response),
-            failure => {
-                let report = own.report(reason);
-                own.route.emit(target, EventKind::BodyFailed(&report));
-                Err(Error::new(report, failure.and_then(Result::err)))
+        Poll::Ready(match cause.map(Err).or(own.kept.take()) {
+            Some(Ok(response)) if reason == StopReason::Succeeded => {
+                Some((response, own.machine.previous().map_or(0, |won| won.number)))
             }
-        };
+            failure => {
+                later.failure = (reason, failure.and_then(Result::err));
+                None
+            }
+        })
+    }
+
+    /// Stops asking, and makes the response that gave the last bytes the latest again.
+    pub(crate) fn go_back(&mut self) {
+        let later = self.end_round();
+        later.confirm(false);
+        let ((attempt, from), now) = (later.delivering, later.handed_over);
+        later.own.kept = None;
+        later.own.machine.go_back_to(attempt, from, now);
+        if let Some((trip, index)) = self.exchange.trip().zip(attempt.endpoint_index()) {
+            trip.next = index;
+        }
+    }
+
+    /// The error that ends the body.
+    pub(crate) fn into_error(mut self) -> Error {
+        let later = self.end_round();
+        let (reason, cause) = (later.failure.0, later.failure.1.take());
+        let cause = cause.or(later.own.kept.take().and_then(Result::err));
+        let report = later.own.report(reason);
+        self.route()
+            .emit(self.exchange.target(), EventKind::BodyFailed(&report));
+        Error::new(report, cause)
+    }
+
+    fn end_round(&mut self) -> &mut Later<F, T> {
+        self.with_loop(|parts| {
+            parts.own.drop_attempts(parts.exchange.target());
+            (parts.own.retrying, parts.own.timer, parts.own.drain_timer) = Default::default();
+        });
         self.exchange.call_off();
         self.exchange.trip().map(Trip::end_all);
         self.service.as_mut().map(reset);
-        Poll::Ready(result)
+        let now = self.route().now();
+        let later = self.later(now);
+        later.handed_over = now;
+        later
     }
 
     /// Notes that the latest response continues a body of which so much was `delivered`.
@@ -158,33 +205,31 @@ where
         }
     }
 
+    /// Makes the latest response the one to go back to.
+    pub(crate) fn take_over(&mut self) {
+        if let Some(Later {
+            own, delivering, ..
+        }) = &mut self.later
+            && let Some(attempt) = own.machine.previous()
+        {
+            *delivering = (*attempt, own.machine.destination());
+        }
+    }
+
     /// The report of a body that has fallen short and has not failed.
     pub(crate) fn report(&self) -> Option<Report> {
         Some(self.later.as_ref()?.own.report(StopReason::Succeeded))
     }
 
     fn later(&mut self, now: Instant) -> &mut Later<F, T> {
-        let Self {
-            exchange,
-            origin,
-            later,
-            ..
-        } = self;
-        later.get_or_insert_with(|| {
-            let mut own = Retries::new(exchange.route(), origin.1, &exchange.facts(), now);
-            own.machine.continue_from(&origin.0);
-            own.told_finished = true;
-            Later {
-                own,
-                trial: None,
-                handed_over: now,
-            }
-        })
+        (self.later).get_or_insert_with(|| Later::new(&self.exchange, &self.origin, now))
     }
 
-    fn with_loop<R>(&mut self, act: impl FnOnce(&mut Loop<'_, S, F, X, T>) -> R) -> Option<R> {
-        let (now, later) = (self.route().now(), self.later.as_mut()?);
-        Some(act(&mut Loop {
+    fn with_loop<R>(&mut self, act: impl FnOnce(&mut Loop<'_, S, F, X, T>) -> R) -> R {
+        let now = self.route().now();
+        let later =
+            (self.later).get_or_insert_with(|| Later::new(&self.exchange, &self.origin, now));
+        act(&mut Loop {
             own: &mut later.own,
             first: pin!(None),
             service: &mut self.service,
@@ -192,6 +237,6 @@ where
             exchange: &mut self.exchange,
             trial: Some(&mut later.trial),
             now,
-        }))
+        })
     }
 }

@@ -10,7 +10,6 @@ use super::nesting::Inside;
 use super::retries::{Retries, Stage};
 use super::steps::Loop;
 use crate::destination::Destination;
-use crate::rare::Rare;
 use crate::report::{BoxError, Error, Report, Verdict};
 use crate::time::{Sleep, SleepKind, after, earlier};
 
@@ -34,7 +33,7 @@ enum State<F, T> {
     /// The first attempt is running. Without one, a cooldown holds it back; or, with no service
     /// either, the request has finished.
     First(Watch),
-    Retries(Rare<Retries<F, T>>),
+    Retries(Box<Retries<F, T>>),
 }
 
 /// What is noted of the first attempt while it runs.
@@ -193,9 +192,7 @@ where
             }
             (_, state) => {
                 let now = exchange.route().now();
-                let Some(own) = state.retries(exchange, to, first, now) else {
-                    return Poll::Pending;
-                };
+                let own = state.retries(exchange, to, first, now);
                 let mut parts = Loop {
                     own,
                     first: this.first.as_mut(),
@@ -234,20 +231,20 @@ impl<F, T> State<F, T> {
         to: Destination,
         first: Option<Stage<F, T>>,
         now: Instant,
-    ) -> Option<&mut Retries<F, T>> {
-        if let Self::First(watch) = self {
-            let (route, facts) = (exchange.route(), exchange.facts());
-            let mut retries = Retries::new(route, to, &facts, watch.began.unwrap_or(now));
-            if let Some(stage) = first {
-                retries.begin(stage, watch.inside, None);
-                let hedge_after = route.hedge_after(|| facts.hedgeable);
-                (retries.machine).on_first_sent(watch.began.is_some(), hedge_after);
-            }
-            *self = Self::Retries(Rare(Some(retries)));
-        }
+    ) -> &mut Retries<F, T> {
         match self {
-            Self::Retries(retries) => retries.0.as_deref_mut(),
-            Self::First(_) => None,
+            Self::Retries(retries) => retries,
+            Self::First(watch) => {
+                let (route, facts) = (exchange.route(), exchange.facts());
+                let mut retries = Retries::new(route, to, &facts, watch.began.unwrap_or(now));
+                if let Some(stage) = first {
+                    retries.begin(stage, watch.inside, None);
+                    let hedge_after = route.hedge_after(|| facts.hedgeable);
+                    (retries.machine).on_first_sent(watch.began.is_some(), hedge_after);
+                }
+                *self = Self::Retries(retries);
+                self.retries(exchange, to, None, now)
+            }
         }
     }
 }
@@ -303,7 +300,8 @@ macro_rules! impl_future {
             fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
                 let mut report = None;
                 let result = std::task::ready!(self.future().drive($reset, Some(&mut report), cx));
-                report.map_or(Poll::Pending, |report| Poll::Ready((result.or_else($on_error), report)))
+                let unreported = || $crate::report::Report::unreported($crate::report::Answer::Unanswered);
+                Poll::Ready((result.or_else($on_error), report.unwrap_or_else(unreported)))
             }
         }
     };

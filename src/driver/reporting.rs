@@ -75,6 +75,16 @@ impl Route {
         }
     }
 
+    /// Tells the observers that the endpoint with this index cannot take some requests.
+    pub(crate) fn tell_skipped(&self, index: usize, cause: &str) {
+        if let Some(endpoint) = self.endpoint_names().and_then(|names| names.get(index)) {
+            self.emit(
+                Target::default(),
+                EventKind::EndpointSkipped { endpoint, cause },
+            );
+        }
+    }
+
     /// Holds it against the endpoint of `attempt`, if it has one, that its body broke or stalled.
     pub(crate) fn note_break(&self, attempt: Option<&Attempt>) {
         let index = attempt.and_then(Attempt::endpoint_index);

@@ -147,6 +147,15 @@ where
                     own.retrying.get_or_insert_with(Retrying::begin);
                 }
             }
+            Step::Claim(_, role)
+                if role != Role::First
+                    && self
+                        .exchange
+                        .trip()
+                        .is_some_and(|trip| !trip.fits(trip.next)) =>
+            {
+                own.machine.on_refused(self.now, StopReason::Unsendable);
+            }
             Step::Claim(number, role) => {
                 self.exchange.claim(number, role)?;
                 // The failed response may hold the connection or the permit that the retry needs.
@@ -329,10 +338,12 @@ where
     /// Ends a request that has stopped, and tells the observers.
     pub(super) fn finish(&mut self, (reason, cause): Abort) -> (Result<T, Error>, Report) {
         self.exchange.trip().map(Trip::end_all);
+        let unfit = self.exchange.trip().map(|trip| trip.unfit.clone().into());
         let (own, target) = (&mut *self.own, self.exchange.target());
         own.told_finished = true;
         own.drop_attempts(target);
         let mut report = own.report(reason);
+        report.skipped = unfit.unwrap_or_default();
         report.protocol = self.exchange.facts().protocol;
         own.route.emit(target, EventKind::Finished(&report));
         if report.is_final() {

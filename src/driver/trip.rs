@@ -28,6 +28,8 @@ pub(crate) struct Trip {
     applied_by: Option<usize>,
     /// The service whose response is being resumed. Another's validators say nothing of that response.
     resumed_at: Option<usize>,
+    /// The endpoints that cannot take it, each with the cause. One replica stands for all.
+    pub unfit: Vec<(usize, String)>,
     /// Where the next attempt goes.
     pub next: usize,
     /// The number and the endpoint of each running attempt.
@@ -36,7 +38,12 @@ pub(crate) struct Trip {
 
 impl Trip {
     /// Chooses the endpoint of a request's first attempt, if its route has any.
-    pub(crate) fn new(route: &Arc<Route>, budget_key: Option<u64>, traits: Traits) -> Option<Self> {
+    pub(crate) fn new(
+        route: &Arc<Route>,
+        budget_key: Option<u64>,
+        traits: Traits,
+        unfit: Vec<(usize, String)>,
+    ) -> Option<Self> {
         let mut trip = Self {
             endpoints: route.endpoints.clone()?,
             route: route.clone(),
@@ -44,6 +51,7 @@ impl Trip {
             traits,
             applied_by: None,
             resumed_at: None,
+            unfit,
             next: 0,
             running: Vec::new(),
         };
@@ -53,11 +61,34 @@ impl Trip {
             Harm::None
         };
         let draw = (route.shared.random)();
-        let first = trip
-            .pool()
-            .choose_first(harm, draw, route.now(), &trip.tell());
-        trip.next = first;
+        if trip.fits(0) {
+            let first = (trip.pool()).choose_first(
+                harm,
+                |index| trip.fits(index),
+                draw,
+                route.now(),
+                &trip.tell(),
+            );
+            trip.next = first;
+        }
         Some(trip)
+    }
+
+    pub(crate) fn fits(&self, index: usize) -> bool {
+        let service = |index| self.pool().service(index);
+        self.unfit
+            .iter()
+            .all(|(other, _)| service(*other) != service(index))
+    }
+
+    /// Adds the endpoints that cannot take the request as the hook has edited it.
+    pub(crate) fn note_unfit(&mut self, unfit: &[(usize, String)]) {
+        let new: Vec<_> = unfit
+            .iter()
+            .filter(|(index, _)| self.fits(*index))
+            .cloned()
+            .collect();
+        self.unfit.extend(new);
     }
 
     /// Where the next attempt goes.
@@ -206,7 +237,7 @@ impl Trip {
         let objection = |index| {
             let may = service.is_none_or(|own| own == self.pool().service(index));
             let least = u64::from(is_last_resort && self.pool().service(index) == 0);
-            (may && is_wanted(index))
+            (may && self.fits(index) && is_wanted(index))
                 .then(|| machine.objection(self.destination(index), now).max(least))
         };
         (self.pool()).choose_next(objection, (self.route.shared.random)(), now, &self.tell())

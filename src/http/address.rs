@@ -1,51 +1,21 @@
-//! Turns a request for a route's host into one for an endpoint.
+//! Turns a request for a route's host into one for an endpoint, or says why it cannot be.
+
+use std::collections::HashSet;
 
 use http::header::HOST;
 use http::uri::{self, Authority, Scheme};
-use http::{HeaderMap, HeaderValue, Uri};
+use http::{HeaderMap, HeaderName, HeaderValue, Uri};
+use percent_encoding::percent_decode_str;
 
-/// A name is that of a credential if one of its words ends in one of these.
-const SECRET_WORDS: [&str; 13] = [
-    "auth",
-    "authentication",
-    "authorization",
-    "cookie",
-    "credential",
-    "credentials",
-    "jwt",
-    "password",
-    "secret",
-    "session",
-    "sessionid",
-    "signature",
-    "token",
-];
-/// So is one in which `key` follows one of these, as in `x-api-key` or `accessKey`.
-const SECRET_KEYS: [&str; 13] = [
-    "access",
-    "api",
-    "app",
-    "application",
-    "auth",
-    "client",
-    "customer",
-    "functions",
-    "license",
-    "master",
-    "private",
-    "secret",
-    "subscription",
-];
-/// A name that ends in one of these and `token` is a place in a list. Without it, the answer would be wrong.
-const PAGING: [&str; 4] = ["continuation", "next", "page", "pagination"];
-/// The credentials that are usually among a reqwest client's default headers.
-const USUAL_DEFAULTS: [&str; 5] = [
-    "api-key",
-    "authorization",
-    "cookie",
-    "x-api-key",
-    "x-goog-api-key",
-];
+use super::forwarding::{Forwarding, KEPT_FROM_REDIRECTS, Named, is_standard};
+use crate::sync::{Mutex, lock};
+
+/// The most that `http`'s types hold of a URI and of headers.
+const LONGEST_URI: usize = u16::MAX as usize - 1;
+const MOST_HEADERS: usize = 24_576;
+/// Callers choose the names in their requests, so these bound what a route's warnings hold.
+const MOST_WARNINGS: usize = 100;
+const LONGEST_NAME: usize = 64;
 
 /// An endpoint other than the request's own host.
 pub(crate) struct Address {
@@ -54,37 +24,186 @@ pub(crate) struct Address {
     /// Empty, or a path with no `/` at its end.
     pub prefix: String,
     pub headers: HeaderMap,
-    pub is_fallback: bool,
+    /// A fallback has this.
+    pub forwarding: Option<Forwarding>,
+}
+
+/// What the inner service does to a request after the layer has let go of it.
+pub(crate) struct ClientSetup {
+    /// The headers that it adds if they are missing, and whether each is marked sensitive. `None` if
+    /// it may add any.
+    pub default_headers: Option<Vec<(HeaderName, bool)>>,
+    pub follows_redirects: bool,
+}
+
+impl Default for ClientSetup {
+    fn default() -> Self {
+        Self {
+            default_headers: Some(Vec::new()),
+            follows_redirects: false,
+        }
+    }
+}
+
+/// The addresses of a route's endpoints, in their order. The request's own host has none.
+pub(crate) struct Addresses {
+    all: Vec<Option<Address>>,
+    /// The fallbacks, and the replicas that refuse any request that another replica would.
+    strictest: Vec<usize>,
+    warned: Mutex<HashSet<(usize, String)>>,
+}
+
+impl Addresses {
+    pub(crate) fn new(all: Vec<Option<Address>>) -> Self {
+        let listed =
+            || (all.iter().enumerate()).filter_map(|(at, address)| Some((at, address.as_ref()?)));
+        let replicas = || listed().filter(|(_, address)| address.forwarding.is_none());
+        let extremes = [
+            replicas().max_by_key(|(_, address)| address.prefix.len()),
+            replicas().max_by_key(|(_, address)| address.added_len()),
+            replicas().max_by_key(|(_, address)| {
+                (address.exposed_header().is_some(), address.headers.len())
+            }),
+        ];
+        let fallbacks = listed().filter(|(_, address)| address.forwarding.is_some());
+        let mut strictest: Vec<_> = extremes
+            .into_iter()
+            .flatten()
+            .chain(fallbacks)
+            .map(|(at, _)| at)
+            .collect();
+        strictest.sort_unstable();
+        strictest.dedup();
+        Self {
+            all,
+            strictest,
+            warned: Mutex::default(),
+        }
+    }
+
+    pub(super) fn get(&self, index: usize) -> Option<&Address> {
+        self.all.get(index)?.as_ref()
+    }
+
+    /// The endpoints that cannot take a request with this head, each with the cause. One replica
+    /// stands for all.
+    pub(super) fn unfit(
+        &self,
+        uri: &Uri,
+        headers: &HeaderMap,
+        client: &ClientSetup,
+    ) -> Vec<(usize, String)> {
+        let cause =
+            |index: &usize| Some((*index, self.get(*index)?.check(uri, headers, client).err()?));
+        self.strictest.iter().filter_map(cause).collect()
+    }
+
+    /// Whether observers have yet to hear of this endpoint and cause.
+    pub(super) fn is_news(&self, unfit: &(usize, String)) -> bool {
+        let mut warned = lock(&self.warned);
+        warned.len() < MOST_WARNINGS && !warned.contains(unfit) && warned.insert(unfit.clone())
+    }
 }
 
 impl Address {
-    /// Rewrites a request's `uri` and `headers`. A client that `adds_defaults` fills in headers that
-    /// are missing, after us. `None` if the result is too large for its type.
+    /// Why it cannot be sent a request with this head, if it cannot.
+    fn check(&self, uri: &Uri, headers: &HeaderMap, client: &ClientSetup) -> Result<(), String> {
+        let target = uri.path_and_query().map_or("", uri::PathAndQuery::as_str);
+        if target.len() + self.added_len() > LONGEST_URI
+            || headers.len() + self.headers.len() >= MOST_HEADERS
+        {
+            return Err(
+                "the request's URI or headers are too long once the endpoint's are added".into(),
+            );
+        } else if !self.prefix.is_empty() && may_leave_prefix(uri.path()) {
+            return Err("the request's path is `*` or has a `..`, and so could lead out of the endpoint's path".into());
+        } else if let (true, Some(name)) = (client.follows_redirects, self.exposed_header()) {
+            return Err(format!(
+                "the client would send the endpoint's header `{name}` on to wherever a redirect leads; \
+                 build it with no redirects, and behind other layers declare that with `sends_once`"
+            ));
+        }
+        let Some(forwarding) = &self.forwarding else {
+            return Ok(());
+        };
+        let unlisted = |part: String| format!("{part} is in neither its `forward` nor its `drop`");
+        let Some(defaults) = &client.default_headers else {
+            const UNSEEN: &str = "the layer cannot see the reqwest client's default headers from here; if \
+                                  this fallback may have them, add \"default_headers\" to its `forward`";
+            forwarding
+                .passes("default_headers", Named::Secret)
+                .filter(|goes| *goes)
+                .ok_or(UNSEEN)?;
+            let default_headers = Some(Vec::new());
+            return self.check(
+                uri,
+                headers,
+                &ClientSetup {
+                    default_headers,
+                    ..*client
+                },
+            );
+        };
+        let own = headers
+            .iter()
+            .map(|(name, value)| (name, value.is_sensitive()));
+        for (name, is_sensitive) in own.chain(defaults.iter().map(|(name, marked)| (name, *marked)))
+        {
+            if !self.headers.contains_key(name) && passes(forwarding, name, is_sensitive).is_none()
+            {
+                return Err(unlisted(format!("the header {}", shown(name.as_str()))));
+            }
+        }
+        let mut pairs = uri.query().unwrap_or_default().split('&');
+        match pairs
+            .find(|pair| passes_pair(forwarding, pair).is_none())
+            .map(split_pair)
+        {
+            // Such a name may be a secret itself.
+            Some((_, "" | "=")) => Err(unlisted("a query parameter that has no value".into())),
+            Some((name, _)) => Err(unlisted(format!("the query parameter {}", shown(&name)))),
+            None => Ok(()),
+        }
+    }
+
+    /// Rewrites the `uri` and `headers` of a request that it can take.
     pub(super) fn apply(
         &self,
         uri: &mut Uri,
         headers: &mut HeaderMap,
-        adds_defaults: bool,
+        client: &ClientSetup,
     ) -> Option<()> {
-        let query = uri.query().filter(|_| self.is_fallback);
         let mut parts = uri::Parts::default();
         parts.path_and_query = Some(match uri.path_and_query() {
-            Some(own) if self.prefix.is_empty() && query.is_none() => own.clone(),
+            Some(own)
+                if self.prefix.is_empty()
+                    && (self.forwarding.is_none() || own.query().is_none()) =>
+            {
+                own.clone()
+            }
             _ => self.target(uri)?,
         });
         (parts.scheme, parts.authority) = (Some(self.scheme.clone()), Some(self.authority.clone()));
         *uri = Uri::from_parts(parts).ok()?;
 
-        if self.is_fallback {
-            let secrets = headers
+        if let Some(forwarding) = &self.forwarding {
+            let stays = |name: &HeaderName, is_sensitive| {
+                passes(forwarding, name, is_sensitive) != Some(true)
+            };
+            let left_out = headers
                 .iter()
-                .filter(|(name, value)| value.is_sensitive() || names_a_credential(name.as_str()));
-            for name in secrets.map(|(name, _)| name.clone()).collect::<Vec<_>>() {
+                .filter(|(name, value)| stays(name, value.is_sensitive()));
+            for name in left_out.map(|(name, _)| name.clone()).collect::<Vec<_>>() {
                 headers.remove(name);
             }
-            for name in USUAL_DEFAULTS.into_iter().filter(|_| adds_defaults) {
+            // Only a value of our own keeps the client from adding its default.
+            for (name, _) in (client.default_headers.iter().flatten())
+                .filter(|(name, marked)| stays(name, *marked))
+            {
                 headers
-                    .try_insert(name, HeaderValue::from_static(""))
+                    .try_entry(name)
+                    .ok()?
+                    .or_try_insert(HeaderValue::from_static(""))
                     .ok()?;
             }
         }
@@ -101,31 +220,94 @@ impl Address {
             .try_for_each(|(name, value)| headers.try_append(name, value.clone()).map(drop).ok())
     }
 
+    /// The path and query of a request for this `url`, if that is one of this endpoint's.
+    pub(super) fn target_of(&self, url: &str) -> Option<String> {
+        let uri: Uri = url.parse().ok()?;
+        let origin = |scheme: &Scheme, at: &Authority| {
+            (
+                scheme.clone(),
+                at.host().to_ascii_lowercase(),
+                port(scheme, at),
+            )
+        };
+        let is_here =
+            origin(uri.scheme()?, uri.authority()?) == origin(&self.scheme, &self.authority);
+        let target = uri.path_and_query()?.as_str().strip_prefix(&self.prefix);
+        target.filter(|_| is_here).map(str::to_owned)
+    }
+
     fn target(&self, uri: &Uri) -> Option<uri::PathAndQuery> {
-        let is_secret = |pair: &str| {
-            let name = pair.split('=').next().unwrap_or(pair);
-            self.is_fallback && names_a_credential(&name.to_ascii_lowercase())
+        let goes = |pair: &&str| {
+            (self.forwarding.as_ref()).is_none_or(|own| passes_pair(own, pair) == Some(true))
         };
         let mut target = format!("{}{}", self.prefix, uri.path());
         let pairs = uri.query().into_iter().flat_map(|query| query.split('&'));
-        for (index, pair) in pairs.filter(|pair| !is_secret(pair)).enumerate() {
+        for (index, pair) in pairs.filter(goes).enumerate() {
             target.extend([if index == 0 { "?" } else { "&" }, pair]);
         }
         target.try_into().ok()
     }
+
+    /// The most that it adds to the length of a URI's path and query.
+    fn added_len(&self) -> usize {
+        "https://".len() + self.authority.as_str().len() + self.prefix.len()
+    }
+
+    /// One of its own headers that may be secret, and that a client would send on with a redirect.
+    fn exposed_header(&self) -> Option<&str> {
+        let mut names = self.headers.keys().map(HeaderName::as_str);
+        names.find(|name| !KEPT_FROM_REDIRECTS.contains(name) && !is_standard(name))
+    }
 }
 
-/// Whether a header or a query parameter with this `name`, in lower case, usually holds a credential.
-pub(crate) fn names_a_credential(name: &str) -> bool {
-    let ends_in = |text: &str, ends: &[&str]| ends.iter().any(|end| text.ends_with(end));
-    let is_secret = |word: &str| word == "sig" || ends_in(word, &SECRET_WORDS);
-    let joined = name.replace(['-', '_'], "");
-    let is_key = (joined.match_indices("key")).any(|(at, _)| ends_in(&joined[..at], &SECRET_KEYS));
-    let paging = joined
-        .strip_suffix("token")
-        .filter(|start| ends_in(start, &PAGING));
-    let rest = paging
-        .and_then(|_| name.strip_suffix("token"))
-        .unwrap_or(name);
-    is_key || rest.split(['-', '_']).any(is_secret)
+/// The port that an `http` or `https` URL names or implies.
+pub(crate) fn port(scheme: &Scheme, authority: &Authority) -> u16 {
+    (authority.port_u16()).unwrap_or(if *scheme == Scheme::HTTPS { 443 } else { 80 })
+}
+
+/// Whether any server might read `path`, behind a prefix, as one outside that prefix. Servers differ
+/// in what they decode first, and in whether a backslash or a `;` ends a segment.
+fn may_leave_prefix(path: &str) -> bool {
+    let decoded = percent_decode_str(path).decode_utf8_lossy();
+    !path.starts_with('/')
+        || decoded
+            .split(['/', '\\', ';'])
+            .any(|segment| segment == "..")
+}
+
+fn passes(forwarding: &Forwarding, header: &HeaderName, is_sensitive: bool) -> Option<bool> {
+    forwarding.passes(
+        header.as_str(),
+        if is_sensitive {
+            Named::Secret
+        } else {
+            Named::Header
+        },
+    )
+}
+
+fn passes_pair(forwarding: &Forwarding, pair: &str) -> Option<bool> {
+    match pair {
+        "" => Some(true),
+        _ => forwarding.passes(&split_pair(pair).0.to_lowercase(), Named::Parameter),
+    }
+}
+
+/// A query parameter's decoded name, and its value.
+fn split_pair(pair: &str) -> (String, &str) {
+    let (name, value) = pair.split_once('=').unwrap_or((pair, ""));
+    (
+        percent_decode_str(name).decode_utf8_lossy().into_owned(),
+        value,
+    )
+}
+
+fn shown(name: &str) -> String {
+    format!(
+        "`{}`",
+        name.chars()
+            .take(LONGEST_NAME)
+            .collect::<String>()
+            .escape_debug()
+    )
 }

@@ -14,12 +14,12 @@ use super::libraries::Inner;
 use super::response_body::ResponseBody;
 use super::route::HttpRoute;
 use super::trace::Trace;
-use super::wire::{Source, Wire};
+use super::wire::Wire;
 use super::{grpc, hint};
 use crate::destination::Destination;
 use crate::driver::{Abort, Edited, Exchange, Received, Route, Trip, Unread};
 use crate::machine::{Classified, Facts, Hook, Sending};
-use crate::report::{Answer, Attempt, ErrorKind, Report, Role, Target, Verdict};
+use crate::report::{Answer, Attempt, ErrorKind, Report, Role, StopReason, Target, Verdict};
 
 /// The part of a [`ResponseFuture`](crate::ResponseFuture) that keeps an HTTP request with a body of
 /// type `B`. `P` is the layer's marker, and `W` is `reqwest::Client` for reqwest's types.
@@ -73,7 +73,10 @@ impl<B, P, W, Res: Wire<B>, E> Exchange<Res, E> for HttpExchange<B, P, W> {
             },
             repeatable: request.repeatable,
             hedgeable: request.repeatable && !request.tunnels() && request.body.may_overlap(),
-            cannot_resend: request.body.why_lost(),
+            cannot_resend: match &request.extras.0 {
+                Some(extras) if extras.has_bad_url => Some(StopReason::Unsendable),
+                _ => request.body.why_lost(),
+            },
             endpoint: request.trip().map(|trip| trip.next),
         }
     }
@@ -128,10 +131,7 @@ impl<B, P, W, Res: Wire<B>, E> Exchange<Res, E> for HttpExchange<B, P, W> {
     }
 
     fn hold(response: Res) -> Self::Held {
-        let source = response.source().map(|path| Source(path.into()));
-        let mut response = response.open().map(ResponseBody::new);
-        source.map(|source| response.extensions_mut().insert(source));
-        response
+        response.hold()
     }
 
     fn poll_examine(

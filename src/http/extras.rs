@@ -1,9 +1,10 @@
 use std::mem::take;
 use std::time::Duration;
 
-use http::Request;
 use http::request::Parts;
+use http::{HeaderMap, Request, Uri};
 
+use super::address::ClientSetup;
 use super::body::Body;
 use super::idle::Idle;
 use super::libraries::Inner;
@@ -36,8 +37,11 @@ pub(crate) struct Extras {
     /// How long the head of a resume may take, once the request resumes a body.
     pub(super) resume: Option<Option<Duration>>,
     pub(super) trip: Option<Trip>,
+    pub(crate) client: ClientSetup,
     /// Why the request cannot be sent at all.
-    pub(super) obstacle: Option<(StopReason, &'static str)>,
+    pub(super) obstacle: Option<StopReason>,
+    /// Whether its URL did not survive the conversion to `http`'s type.
+    pub(super) has_bad_url: bool,
 }
 
 impl Extras {
@@ -68,27 +72,55 @@ impl Extras {
         traits: Traits,
     ) {
         if matches!(inner, Inner::Handlers | Inner::Channel) {
-            self.obstacle = Some((
-                StopReason::EndpointsUnusable,
-                "this layer cannot choose a host",
-            ));
+            self.obstacle = Some(StopReason::EndpointsUnusable);
         } else if request.uri().authority().is_some() {
             // Otherwise a `Host` header has matched the route, and anyone may have set that.
-            self.trip = Trip::new(&route.core, self.options.budget_key, traits);
+            let unfit = self.unfit(route, request.uri(), request.headers());
+            self.trip = Trip::new(&route.core, self.options.budget_key, traits, unfit);
         }
-        let Some(trip) = &self.trip else { return };
         let mut uri = take(request.uri_mut());
-        if route
-            .address(trip.next, inner, &mut uri, request.headers_mut())
+        if self
+            .address(route, &mut uri, request.headers_mut())
             .is_none()
         {
-            self.obstacle = Some((StopReason::Permanent, TOO_LARGE));
+            self.obstacle = Some(StopReason::Unsendable);
         }
         *request.uri_mut() = uri;
     }
-}
 
-const TOO_LARGE: &str = "the request's path or headers are too large once the endpoint's are added";
+    /// The endpoints that cannot take a request with this head. Observers hear of each cause once.
+    pub(super) fn unfit(
+        &self,
+        route: &HttpRoute,
+        uri: &Uri,
+        headers: &HeaderMap,
+    ) -> Vec<(usize, String)> {
+        let Some(addresses) = &route.addresses else {
+            return Vec::new();
+        };
+        let unfit = addresses.unfit(uri, headers, &self.client);
+        for (index, cause) in unfit.iter().filter(|unfit| addresses.is_news(unfit)) {
+            route.core.tell_skipped(*index, cause);
+        }
+        unfit
+    }
+
+    /// Rewrites a request's `uri` and `headers` for the next attempt's endpoint, if that can take it.
+    pub(super) fn address(
+        &self,
+        route: &HttpRoute,
+        uri: &mut Uri,
+        headers: &mut HeaderMap,
+    ) -> Option<()> {
+        let Some(trip) = &self.trip else {
+            return Some(());
+        };
+        trip.fits(trip.next).then_some(())?;
+        (route.addresses.as_ref()?.get(trip.next)).map_or(Some(()), |address| {
+            address.apply(uri, headers, &self.client)
+        })
+    }
+}
 
 /// The streamed `body` of attempt `number`, watched for a stall if the route has an `idle_timeout`.
 pub(super) fn watch_upload(

@@ -29,6 +29,7 @@ impl<B> KeptRequest<B> {
     ) -> Self {
         // Most requests are GETs under a policy that needs nothing of them but a copy.
         if (route.only_copies && extras.is_none() && request.method().is_safe())
+            && inner != Inner::Redirects
             && let Some(body) = keeper.share(request.body_mut(), Guard::None)
         {
             return Self::of(route, inner, Head::copy(request), body);
@@ -86,7 +87,8 @@ impl<B> KeptRequest<B> {
         let (method, headers) = (request.method(), request.headers());
         kept.repeatable =
             own.unwrap_or_else(|| route.is_repeatable(method, headers, grpc, kept.generated_key));
-        if !kept.repeatable && route.traces_first(inner) {
+        // A download's `ETag` belongs to the URL that it came from, so a redirect must show.
+        if (!kept.repeatable && route.traces_first(inner)) || inner == Inner::Redirects {
             kept.trace = route.start_trace(inner, 1, request.extensions_mut());
         }
         if inner == Inner::Handlers && (grpc || route.core.interrupts) {

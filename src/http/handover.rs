@@ -1,17 +1,18 @@
 //! The end of an HTTP exchange: what the caller's response or error is given.
 
 use std::hash::BuildHasher;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use bytes::Bytes;
-use http::{HeaderName, HeaderValue, Response};
+use http::{Extensions, HeaderName, HeaderValue, Response};
 use http_body::Body;
 
 use super::exchange::HttpExchange;
 use super::libraries::Inner;
 use super::reported;
 use super::response_body::ResponseBody;
-use super::wire::Wire;
+use super::trace::Trace;
+use super::wire::{Source, Wire};
 use crate::driver::{Handover, Rest};
 use crate::report::{Error, Report, StopReason};
 
@@ -125,10 +126,14 @@ impl<B, P, W> HttpExchange<B, P, W> {
             && request.head.method() == Some("GET")
     }
 
-    /// Keeps the request from being sent at all.
+    /// Keeps the request from being sent again or, unless it `may_go_once`, at all.
     #[cfg(feature = "reqwest")]
-    pub(crate) fn refuse(&mut self, cause: &'static str) {
-        self.request.refuse(cause);
+    pub(crate) fn note_bad_url(&mut self, may_go_once: bool) {
+        let extras = self.request.extras.0.get_or_insert_default();
+        extras.has_bad_url = true;
+        extras.obstacle = extras
+            .obstacle
+            .or((!may_go_once).then_some(StopReason::Unsendable));
     }
 
     /// The index of the endpoint that gave the latest success. It is zero on a route that has none.
@@ -136,12 +141,26 @@ impl<B, P, W> HttpExchange<B, P, W> {
         self.request.trip().map_or(0, |trip| trip.next)
     }
 
-    /// A hash of the `path` that this success came from, without what its endpoint puts in front.
-    pub(crate) fn resource(&self, path: &str) -> u64 {
-        let addresses = self.request.route.addresses.as_deref();
-        let address = addresses.and_then(|all| all.get(self.request.trip()?.next)?.as_ref());
-        let own = address.and_then(|address| path.strip_prefix(&address.prefix));
-        foldhash::fast::FixedState::default().hash_one(own.unwrap_or(path))
+    /// A hash of the URL that the response to attempt `number` came from, given its `extensions`.
+    /// `None` if a redirect may have led anywhere. What a replica puts in front is left out.
+    pub(crate) fn source(&self, number: u32, extensions: &Extensions) -> Option<u64> {
+        let (request, state) = (&self.request, foldhash::quality::FixedState::default());
+        if let Some(Source(url)) = extensions.get() {
+            let address =
+                (request.trip()).and_then(|trip| request.route.addresses.as_ref()?.get(trip.next));
+            let own = address.and_then(|address| address.target_of(url));
+            return Some(state.hash_one(own.as_deref().unwrap_or(url)));
+        }
+        // tower-http's `FollowRedirect` marks each response. Only the name of its mark can be seen.
+        let may_follow = request.inner.is_stack()
+            && !request.route.sends_once(request.inner)
+            && format!("{extensions:?}").contains("follow_redirect::");
+        let is_direct = !may_follow || request.trace(number).is_some_and(Trace::was_copied_once);
+        is_direct.then(|| state.hash_one(request.head.target()))
+    }
+
+    pub(crate) fn wall(&self) -> SystemTime {
+        self.request.route.core.shared.clock.wall()
     }
 
     #[cfg(feature = "reqwest")]

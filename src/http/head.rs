@@ -81,6 +81,11 @@ impl Head {
         self.0.iter_mut().for_each(|buffer| buffer.pairs.shrink());
     }
 
+    /// The authority, and the path with the query.
+    pub(crate) fn target(&self) -> Option<(&[u8], &[u8])> {
+        self.pairs().nth(1).map(|pair| (pair.name, pair.value))
+    }
+
     fn authority(&self) -> Option<&str> {
         let authority = std::str::from_utf8(self.pairs().nth(1)?.name).ok();
         authority.filter(|authority| !authority.is_empty())

@@ -32,6 +32,9 @@ pub(crate) struct Idle {
     clock: Arc<dyn Clock>,
     /// Since when the response has been waited for.
     since: Option<Instant>,
+    /// How many of its bytes count as movement, how many have come since the last, and in how long.
+    least: u64,
+    partial: (u64, Duration),
     /// It is left as it is when something moves, and set again when it turns out to be early.
     sleep: Mutex<Option<Sleep>>,
     upload: Option<Arc<Mutex<Upload>>>,
@@ -60,9 +63,22 @@ impl Idle {
             until: route.until,
             clock: route.shared.clock.clone(),
             since: None,
+            least: 1,
+            partial: Default::default(),
             sleep: Mutex::default(),
             upload: None,
         }
+    }
+
+    /// Counts a body as stalled unless it gives at `least` this many bytes within the limit.
+    pub(crate) fn expecting(self, least: u64) -> Self {
+        Self { least, ..self }
+    }
+
+    /// Starts again after a stall, with twice the limit.
+    pub(crate) fn double(&mut self) {
+        self.stop();
+        (self.limit, self.partial) = (self.limit.saturating_mul(2), Default::default());
     }
 
     /// A timer for an attempt that uploads `body`, and the body to send in its place.
@@ -97,7 +113,7 @@ impl Idle {
     }
 
     /// Stops the time until a body is next waited for.
-    pub(crate) fn stop(&mut self) {
+    pub(super) fn stop(&mut self) {
         (self.since, *unlocked(&mut self.sleep)) = (None, None);
     }
 
@@ -111,8 +127,20 @@ impl Idle {
         match polled {
             Poll::Pending => return self.poll(cx).is_ready(),
             Poll::Ready(Some(Ok(_))) if self.is_out_of_time() => return true,
-            Poll::Ready(Some(Ok(frame))) if frame.data_ref().is_some_and(Bytes::is_empty) => {}
-            Poll::Ready(Some(Ok(_))) => self.since = None,
+            Poll::Ready(Some(Ok(frame))) => {
+                let len = frame
+                    .data_ref()
+                    .map_or(self.least, |data| data.len() as u64);
+                let (bytes, mut waited) = (self.partial.0.saturating_add(len), self.partial.1);
+                if let Some(since) = self.since.take().filter(|_| bytes < self.least) {
+                    waited += self.clock.now().saturating_duration_since(since);
+                }
+                self.partial = if bytes < self.least {
+                    (bytes, waited)
+                } else {
+                    Default::default()
+                };
+            }
             Poll::Ready(_) => self.stop(),
         }
         false
@@ -142,7 +170,7 @@ impl Idle {
             Some(Upload::Unbegun | Upload::WaitsForSource) => self.clock.now(),
             Some(Upload::WaitsForPeer(at) | Upload::Ended(at)) => at.max(since),
         };
-        let due = after(moved, self.limit);
+        let due = after(moved, self.limit.saturating_sub(self.partial.1));
         self.until.map_or(due, |until| until.min(due))
     }
 

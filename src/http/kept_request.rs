@@ -70,11 +70,6 @@ impl<B> KeptRequest<B> {
         self.extras.0.as_ref()?.trip.as_ref()
     }
 
-    #[cfg(feature = "reqwest")]
-    pub(super) fn refuse(&mut self, cause: &'static str) {
-        self.extras.0.get_or_insert_default().obstacle = Some((StopReason::Permanent, cause));
-    }
-
     pub(super) fn trip_mut(&mut self) -> Option<&mut Trip> {
         self.extras.0.as_mut()?.trip.as_mut()
     }
@@ -124,6 +119,13 @@ impl<B> KeptRequest<B> {
             extras.edit = Some(Box::new(ready!(hook.as_mut().poll(cx))?));
             extras.hook = None;
         }
+        if let Some(edit) = extras.edit.as_ref().filter(|_| extras.trip.is_some()) {
+            let unfit = extras.unfit(&self.route, &edit.uri, &edit.headers);
+            extras
+                .trip
+                .iter_mut()
+                .for_each(|trip| trip.note_unfit(&unfit));
+        }
         let authority = extras.edit.as_ref().and_then(|edit| edit.uri.authority());
         if extras.trip.is_some() {
             // Its edits for that host, credentials too, would otherwise go to an endpoint.
@@ -140,8 +142,8 @@ impl<B> KeptRequest<B> {
 
     /// Secures the body for an attempt, unless the hook has made that an unsafe repeat.
     pub(super) fn claim(&mut self, number: u32, role: Role) -> Result<(), Abort> {
-        if let Some((reason, cause)) = self.extras.0.as_ref().and_then(|extras| extras.obstacle) {
-            return Err((reason, Some(cause.into())));
+        if let Some(reason) = self.extras.0.as_ref().and_then(|extras| extras.obstacle) {
+            return Err((reason, None));
         }
         if let Some(edit) = self.extras.0.as_ref().and_then(|e| e.edit.as_deref()) {
             let is_repeat = self.possibly_applied && self.head.has_method(&edit.method);
@@ -173,8 +175,8 @@ impl<B> KeptRequest<B> {
             self.head = Head::copy(&Request::from_parts(*edit, ()));
         }
         let mut head = self.head.rebuild()?;
-        if let Some(trip) = self.trip() {
-            (self.route).address(trip.next, self.inner, &mut head.uri, &mut head.headers)?;
+        if let Some(extras) = &self.extras.0 {
+            extras.address(&self.route, &mut head.uri, &mut head.headers)?;
         }
         if self.grpc {
             grpc::stamp(&mut head.headers, sending);
@@ -267,7 +269,9 @@ impl<B> KeptRequest<B> {
         Evidence {
             sends: match self.inner {
                 _ if self.route.sends_once(self.inner) => Sends::One,
-                Inner::Stack if undeclared && none_seen => Sends::NoneSeen { outlived_request },
+                inner if inner.is_stack() && undeclared && none_seen => {
+                    Sends::NoneSeen { outlived_request }
+                }
                 _ => Sends::Unknown,
             },
             body_polled: polled && self.route.is_watchable(self.inner),

@@ -33,8 +33,18 @@ pub(crate) enum Inner {
     Reqwest,
     /// Other layers around reqwest's client.
     ReqwestStack,
+    /// Layers whose type shows that one of them follows redirects.
+    Redirects,
     /// Any other service.
     Stack,
+}
+
+impl Inner {
+    /// Whether it is layers around a client that takes `http`'s requests.
+    #[inline]
+    pub(crate) fn is_stack(self) -> bool {
+        matches!(self, Self::Stack | Self::Redirects)
+    }
 }
 
 /// Knows the errors of one library. The flag says that the error arose while connecting.

@@ -12,6 +12,7 @@ mod error_text;
 mod exchange;
 mod extras;
 mod first_attempt;
+mod forwarding;
 mod grpc;
 mod grpc_timeout;
 mod handover;
@@ -33,13 +34,14 @@ mod safety;
 mod trace;
 mod wire;
 
-pub(crate) use address::Address;
+pub(crate) use address::{Address, Addresses, ClientSetup, port};
 pub use body::Body;
 pub use body_error::BodyError;
 pub(crate) use classify_error::{Evidence, classify_error, reclassify_error};
 pub use deadline::Deadline;
 pub use exchange::HttpExchange;
 pub(crate) use extras::{Extras, Options};
+pub(crate) use forwarding::Forwarding;
 pub(crate) use handover::Unresumed;
 pub(crate) use head::host_of;
 pub(crate) use idle::{Idle, stalled};
@@ -52,10 +54,9 @@ pub use request_body::RequestBody;
 pub use response_body::ResponseBody;
 pub(crate) use response_body::Resumable;
 pub(crate) use route::{HttpRoute, HttpSettings};
-pub(crate) use wire::{Source, Wire};
+pub(crate) use wire::Wire;
 #[allow(unused_imports, reason = "the features decide which are used")]
 pub(crate) use {
-    address::names_a_credential,
     error_text::recognise as recognise_text,
     hint::read as read_hints,
     libraries::Finding,

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use http::{Extensions, HeaderMap, Method, Uri};
+use http::{Extensions, HeaderMap, Method};
 
-use super::address::Address;
+use super::address::Addresses;
 use super::libraries::{Inner, Libraries};
 use super::memory::{Charge, Memory};
 use super::safety;
@@ -32,8 +32,8 @@ pub(crate) struct HttpSettings {
 pub(crate) struct HttpRoute {
     pub core: Arc<Route>,
     pub layer: HttpSettings,
-    /// Those of its endpoints, if it has any. `None` among them is the request's own host.
-    pub addresses: Option<Arc<[Option<Address>]>>,
+    /// Those of its endpoints, if it has any.
+    pub addresses: Option<Arc<Addresses>>,
     /// Whether even a success needs more than a look at its status.
     pub(super) examines: bool,
     /// Whether a request with a safe method is repeatable, and needs nothing but a copy.
@@ -41,11 +41,7 @@ pub(crate) struct HttpRoute {
 }
 
 impl HttpRoute {
-    pub(crate) fn new(
-        core: Route,
-        layer: HttpSettings,
-        addresses: Option<Arc<[Option<Address>]>>,
-    ) -> Self {
+    pub(crate) fn new(core: Route, layer: HttpSettings, addresses: Option<Arc<Addresses>>) -> Self {
         let settings = core.settings();
         let classifies = settings.classify_response.is_some() || settings.classify_body.is_some();
         let watches = settings.idle_timeout.is_some() || core.until.is_some();
@@ -97,21 +93,6 @@ impl HttpRoute {
             .unwrap_or_else(|| (grpc && settings.grpc_codes != 0) || method.is_idempotent())
     }
 
-    /// Rewrites a request's `uri` and `headers` for the endpoint with this index.
-    pub(super) fn address(
-        &self,
-        index: usize,
-        inner: Inner,
-        uri: &mut Uri,
-        headers: &mut HeaderMap,
-    ) -> Option<()> {
-        let adds_defaults = matches!(inner, Inner::Reqwest | Inner::ReqwestStack);
-        let address = self.addresses.as_ref()?.get(index)?.as_ref();
-        address.map_or(Some(()), |address| {
-            address.apply(uri, headers, adds_defaults)
-        })
-    }
-
     /// Whether a call of the inner service is known to be one send.
     pub(super) fn sends_once(&self, inner: Inner) -> bool {
         let by_itself = matches!(inner, Inner::Hyper | Inner::Channel);
@@ -132,7 +113,7 @@ impl HttpRoute {
     /// Whether tracing the first attempt of an unsafe request can show anything.
     pub(super) fn traces_first(&self, inner: Inner) -> bool {
         let settings = self.settings();
-        settings.times_out() || (inner == Inner::Stack && settings.sends_once.is_none())
+        settings.times_out() || (inner.is_stack() && settings.sends_once.is_none())
     }
 
     /// Handlers have no connection, and reqwest and tonic do not tell of theirs.
@@ -143,7 +124,7 @@ impl HttpRoute {
         to: &mut Extensions,
     ) -> Option<Arc<Trace>> {
         let attach = || Trace::attach(n, to, self.layer.libraries.watch_connection);
-        matches!(inner, Inner::Stack | Inner::Hyper).then(attach)
+        (inner.is_stack() || inner == Inner::Hyper).then(attach)
     }
 
     /// How much of a streamed body may be kept. What a factory can make again need not be.

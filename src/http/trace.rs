@@ -142,6 +142,11 @@ impl Trace {
         !self.unwatched && self.connection().is_none() && self.copies.load(Relaxed) <= 1
     }
 
+    /// Whether a service that might have sent the request again kept a copy, and never used it.
+    pub(super) fn was_copied_once(&self) -> bool {
+        self.copies.load(Relaxed) == 1
+    }
+
     /// Whether the connection is being watched, and there is none yet.
     pub(super) fn awaits_connection(&self) -> bool {
         self.connection.as_ref().is_some_and(|c| !c.is_assigned())

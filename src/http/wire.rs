@@ -1,3 +1,4 @@
+use std::any::Any;
 use std::error::Error as StdError;
 use std::sync::Arc;
 
@@ -8,13 +9,13 @@ use http_body::Body;
 use super::response_body::ResponseBody;
 use super::route::HttpRoute;
 
-/// The path that a response came from. The layer puts it in the extensions of a response that it holds.
+/// The URL that a response came from. The layer puts it in the extensions of a response that it holds.
 #[derive(Clone)]
 pub(crate) struct Source(pub Box<str>);
 
 /// The response type of an inner service whose request bodies have type `B`. It says how that
 /// service's types map to those of `http`.
-pub(crate) trait Wire<B> {
+pub(crate) trait Wire<B>: Sized {
     type Request;
     type Body: Body<Data = Bytes>;
     /// The response that the caller gets.
@@ -36,9 +37,22 @@ pub(crate) trait Wire<B> {
         false
     }
 
-    /// The path that the response came from, if the client follows redirects and tells where they led.
+    /// The URL that the response came from, if the client follows redirects and tells where they led.
     fn source(&self) -> Option<&str> {
         None
+    }
+
+    /// Whether this inner service is known to leave every body as the server encoded it.
+    fn never_decodes(_service: &dyn Any) -> bool {
+        false
+    }
+
+    /// The response in a form that the layer can read from.
+    fn hold(self) -> Response<ResponseBody<Self::Body>> {
+        let source = self.source().map(|url| Source(url.into()));
+        let mut response = self.open().map(ResponseBody::new);
+        source.map(|source| response.extensions_mut().insert(source));
+        response
     }
 }
 

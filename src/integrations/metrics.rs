@@ -105,7 +105,7 @@ impl Observer for Metrics {
                 let reason = report.stop_reason().as_str();
                 counter!(BODY_FAILURES, "route" => route(), "reason" => reason).increment(1);
             }
-            EventKind::Retrying { .. } => {}
+            EventKind::Retrying { .. } | EventKind::EndpointSkipped { .. } => {}
         }
         None
     }

@@ -43,6 +43,7 @@ pub(crate) static LIBRARIES: Libraries = Libraries {
         _ if names::<::reqwest::Client>(name) => Inner::Reqwest,
         #[cfg(feature = "tonic")]
         _ if names::<::tonic::transport::Channel>(name) => Inner::Channel,
+        _ if name.contains("::FollowRedirect<") => Inner::Redirects,
         _ => Inner::Stack,
     },
     #[cfg(feature = "hyper")]

@@ -64,6 +64,14 @@ impl Observer for Tracing {
             }
             EventKind::EndpointAvoided(_) => log!(WARN, event, none, "avoiding an endpoint"),
             EventKind::EndpointBack(_) => log!(INFO, event, none, "an endpoint is back"),
+            EventKind::EndpointSkipped { cause, .. } => {
+                log!(
+                    WARN,
+                    event,
+                    none,
+                    "some requests cannot use this endpoint: {cause}"
+                );
+            }
             EventKind::AttemptEnded(_) | EventKind::Dequeued => {}
         }
         None
@@ -139,6 +147,7 @@ fn grpc_status(attempt: &Attempt) -> Option<&'static str> {
     }
 }
 
-fn error_type(attempt: &Attempt) -> Option<DisplayValue<Answer>> {
-    (attempt.verdict? != Verdict::Success).then(|| display(attempt.answer))
+fn error_type(attempt: &Attempt) -> Option<DisplayValue<String>> {
+    let name = || grpc_status(attempt).map_or_else(|| attempt.answer.to_string(), str::to_owned);
+    (attempt.verdict? != Verdict::Success).then(|| display(name()))
 }

@@ -61,7 +61,7 @@ impl<K> RetryLayer<Client<K>> {
     /// Continues the body of a GET when it breaks off or stalls, by asking for the missing range.
     /// The reader gets one unbroken body, or a correct start of it and then an error.
     ///
-    /// The response needs a `Content-Length`, and a strong `ETag` or an old `Last-Modified`. The body
+    /// The response needs a strong `ETag` or an old `Last-Modified`, and must not be decoded. The body
     /// keeps a clone of the inner service, which must therefore be `Send + 'static`.
     #[must_use]
     pub fn resuming(self) -> RetryLayer<Resuming<K>> {

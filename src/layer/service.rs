@@ -16,7 +16,9 @@ use super::overrides::Override;
 use super::table::Table;
 use crate::destination::Destination;
 use crate::driver::{Exchange, ResponseFuture, impl_future, reset};
-use crate::http::{HttpExchange, Inner, Keeper, KeepsBody, RequestBody, ResponseBody, Unresumed};
+use crate::http::{
+    ClientSetup, HttpExchange, Inner, Keeper, KeepsBody, RequestBody, ResponseBody, Unresumed,
+};
 use crate::plain::{Plain, PlainExchange, PlainHook};
 use crate::report::{BoxError, Error, Verdict};
 use crate::resume::Resuming;
@@ -93,15 +95,20 @@ impl<S, P> Retry<S, P> {
     pub(crate) fn begin<B, M, W>(
         &mut self,
         request: &mut Request<B>,
-        inner: Inner,
-        keeper: impl Keeper<B>,
+        (inner, keeper): (Inner, impl Keeper<B>),
+        setup: fn(&S) -> ClientSetup,
     ) -> (HttpExchange<B, M, W>, Destination) {
-        let (route, to, options) =
-            self.table
-                .load()
-                .select(request, inner == Inner::Handlers, self.own.as_deref());
+        let table = self.table.load();
+        let (route, to, mut extras) =
+            table.select(request, inner == Inner::Handlers, self.own.as_deref());
+        if route.addresses.is_some() {
+            let mut client = setup(&self.inner);
+            client.follows_redirects |= inner == Inner::Redirects;
+            client.follows_redirects &= route.settings().sends_once != Some(true);
+            extras.get_or_insert_default().client = client;
+        }
         (
-            HttpExchange::new(request, route, options, (inner, keeper)),
+            HttpExchange::new(request, route, extras, (inner, keeper)),
             to,
         )
     }
@@ -124,7 +131,7 @@ impl<S, P> Retry<S, P> {
         let mut kept = (exchange.route().resends || first.is_none()).then(|| self.inner.clone());
         if first.is_none() {
             reset(&mut self.inner);
-        } else if let (Inner::Stack, Some(kept)) = (self.kind, &mut kept) {
+        } else if let (true, Some(kept)) = (self.kind.is_stack(), &mut kept) {
             // After a load shedder's refusal, the instance that was polled is still queued for a
             // slot. The future takes that one, so that it can give up the place before it waits.
             std::mem::swap(kept, &mut self.inner);
@@ -152,7 +159,7 @@ macro_rules! client {
 
             #[inline]
             fn call(&mut self, mut request: Request<B>) -> Self::Future {
-                let begun = self.begin(&mut request, self.kind, self.protocol.0);
+                let begun = self.begin(&mut request, (self.kind, self.protocol.0), |_| ClientSetup::default());
                 self.start(begun, request)
             }
         }
@@ -195,7 +202,9 @@ where
 
     #[inline]
     fn call(&mut self, mut request: Request<B>) -> Self::Future {
-        let begun = self.begin(&mut request, Inner::Handlers, ());
+        let begun = self.begin(&mut request, (Inner::Handlers, ()), |_| {
+            ClientSetup::default()
+        });
         self.start(begun, request)
     }
 }

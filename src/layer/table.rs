@@ -3,7 +3,7 @@ use std::sync::Arc;
 use super::overrides::Override;
 use crate::destination::{Destination, Pool};
 use crate::driver::{Endpoints, Route, Shared};
-use crate::http::{Address, Extras, HttpRoute, HttpSettings, Options};
+use crate::http::{Addresses, Extras, HttpRoute, HttpSettings, Options};
 use crate::report::Observer;
 use crate::routes::{Checked, Entry, Routes};
 
@@ -38,7 +38,7 @@ impl LayerSettings {
         Arc::new(Endpoints { pool, names })
     }
 
-    fn share(&self, route: Route, addresses: Option<Arc<[Option<Address>]>>) -> Arc<HttpRoute> {
+    fn share(&self, route: Route, addresses: Option<Arc<Addresses>>) -> Arc<HttpRoute> {
         Arc::new(HttpRoute::new(route, self.http.clone(), addresses))
     }
 }

@@ -129,6 +129,23 @@ impl Attempts {
         self.best
     }
 
+    /// Makes `attempt`, as it was when it succeeded, the best again.
+    pub(super) fn restore(&mut self, attempt: Attempt) {
+        match self
+            .history
+            .binary_search_by_key(&attempt.number, |other| other.number)
+        {
+            Ok(at) => {
+                self.history[at] = Attempt {
+                    wait: self.history[at].wait,
+                    ..attempt
+                }
+            }
+            Err(at) => self.history.insert(at, attempt),
+        }
+        self.best = attempt.number;
+    }
+
     /// When the running attempt `number` began, if that was noted.
     pub(super) fn began(&self, number: u32) -> Option<Instant> {
         let (_, began, _) = self.running.iter().find(|running| running.0 == number)?;

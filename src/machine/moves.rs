@@ -186,7 +186,7 @@ impl Machine {
     }
 
     /// The destination's budget has refused the next attempt. A retry may still go to another endpoint.
-    pub(super) fn on_refused(&mut self, now: Instant, reason: StopReason) {
+    pub(crate) fn on_refused(&mut self, now: Instant, reason: StopReason) {
         self.on_abort(now, reason);
         if self.endpoint().is_some() && self.attempts.next_role() == Role::Retry {
             self.bar(self.destination, reason);

@@ -121,7 +121,10 @@ impl Machine {
                 (0, Some(notes)) if notes.is_promising => 0,
                 (tries, _) => tries.max(1),
             },
-            verdict: self.attempts.best()?.verdict?,
+            // A round that follows a success is for the rest of a body.
+            verdict: (self.attempts.best().and_then(|best| best.verdict))
+                .filter(|verdict| *verdict != Verdict::Success)
+                .unwrap_or(Verdict::Transient),
             elapsed: self.elapsed(now),
             repeatable: facts.repeatable,
             veto: self.attempts.veto.or(refused),

@@ -5,7 +5,8 @@ use std::time::{Duration, Instant};
 use super::attempts::Attempts;
 use super::message::{Classified, Shortfall};
 use super::state::{Machine, Next};
-use crate::report::{Report, StopReason, Verdict};
+use crate::destination::Destination;
+use crate::report::{Attempt, Report, StopReason, Verdict};
 use crate::time::{SleepKind, after};
 
 impl Machine {
@@ -26,8 +27,7 @@ impl Machine {
     ) -> Option<(u32, Classified)> {
         self.began = after(self.began, held).min(now);
         if progress {
-            (self.began, self.notes().forgiven) = (now, self.attempts.count().saturating_sub(1));
-            self.notes().hosts.renew();
+            self.renew(now);
         }
         (self.attempts.veto, self.next) = (None, Next::Yield);
         let result = match shortfall {
@@ -43,6 +43,20 @@ impl Machine {
         };
         self.note_at(self.destination, |host| host.tries = host.tries.max(1));
         Some((self.attempts.reopen(self.destination, now), result))
+    }
+
+    /// Ends the round, because the body of this `attempt`, which had stalled, is still being read.
+    /// The next round has limits of its own.
+    pub(crate) fn go_back_to(&mut self, attempt: Attempt, from: Destination, now: Instant) {
+        self.attempts.restore(attempt);
+        (self.destination, self.next) = (from, Next::Stop(StopReason::Succeeded));
+        self.notes().endpoint = attempt.endpoint_index();
+        self.renew(now);
+    }
+
+    fn renew(&mut self, now: Instant) {
+        (self.began, self.notes().forgiven) = (now, self.attempts.count().saturating_sub(1));
+        self.notes().hosts.renew();
     }
 
     /// Notes that attempt `number` is about to be cut off as stalled. A resume's stall does not use up

@@ -22,7 +22,7 @@ pub struct Attempt {
     /// The wait that followed it: the backoff, and any time spent waiting for a token.
     pub wait: Option<Duration>,
     /// Its endpoint's place in the route's list, from 1.
-    endpoint: Option<NonZeroU16>,
+    pub(crate) endpoint: Option<NonZeroU16>,
 }
 
 /// The names of a route's endpoints, in their order.

@@ -36,6 +36,7 @@ impl<'a> Event<'a> {
             Retrying { attempt, .. } | Resumed { attempt, .. } => attempt,
             Finished(report) | BodyFailed(report) => report.decisive()?,
             EndpointAvoided(name) | EndpointBack(name) => return Some(name),
+            EndpointSkipped { endpoint, .. } => return Some(endpoint),
             Queued | Dequeued | Cancelled => return None,
         };
         attempt.endpoint_in(self.endpoints)
@@ -83,6 +84,14 @@ pub enum EventKind<'a> {
     EndpointAvoided(&'a str),
     /// It has answered, and gets its share again.
     EndpointBack(&'a str),
+    /// A request cannot go to this endpoint as it is. This comes before its first attempt, and once
+    /// for each endpoint and cause.
+    EndpointSkipped {
+        /// Its host and port.
+        endpoint: &'a str,
+        /// What stands in the way. It may name a header or a query parameter, and holds no value.
+        cause: &'a str,
+    },
     /// The caller dropped the request after its first attempt had failed or been hedged.
     Cancelled,
 }

@@ -21,6 +21,8 @@ pub struct Report {
     pub(crate) sums: Sums,
     pub(crate) protocol: Protocol,
     pub(crate) endpoints: Option<EndpointNames>,
+    /// The index of each endpoint that could not take the request, and the cause.
+    pub(crate) skipped: Box<[(usize, String)]>,
 }
 
 /// What a report knows beside its history.
@@ -51,6 +53,7 @@ impl Report {
             sums: Sums::default(),
             protocol: Protocol::Http,
             endpoints: None,
+            skipped: Box::default(),
         }
     }
 
@@ -80,6 +83,13 @@ impl Report {
 
     /// This report, after the body of its response has failed with no way to resume it.
     pub(crate) fn broken(mut self, kind: ErrorKind, reason: StopReason) -> Self {
+        // It failed while the layer was reading it, and this says why no retry followed.
+        if self
+            .decisive()
+            .is_some_and(|last| matches!(last.answer, Answer::Error(_)))
+        {
+            return self;
+        }
         let mut history = self.history().to_vec();
         for attempt in history.iter_mut().filter(|a| a.number == self.decisive) {
             (attempt.answer, attempt.verdict) = (Answer::Error(kind), Some(Verdict::Transient));
@@ -117,6 +127,13 @@ impl Report {
     /// [`Endpoints`](crate::Endpoints).
     pub fn endpoint(&self, attempt: &Attempt) -> Option<&str> {
         attempt.endpoint_in(self.endpoints.as_ref())
+    }
+
+    /// The endpoints that could not be sent the request as it was, each with the cause. The cause may
+    /// name a header or a query parameter, and holds no value.
+    pub fn skipped(&self) -> impl Iterator<Item = (&str, &str)> {
+        let name = |index: usize| Some(&**self.endpoints.as_ref()?.get(index)?);
+        (self.skipped.iter()).filter_map(move |(index, cause)| Some((name(*index)?, &**cause)))
     }
 
     /// The waits that followed the attempts in the [history](Self::history), in order.
@@ -236,6 +253,9 @@ impl fmt::Display for Report {
             }
             if let Some(hint) = self.hint {
                 write!(f, " (the server asked for {hint:?})")?;
+            }
+            for (endpoint, cause) in self.skipped() {
+                write!(f, "; {endpoint} was not used: {cause}")?;
             }
         }
         if f.alternate() {

@@ -1,5 +1,6 @@
 //! The serialized form of a report. Times are in seconds.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use serde::ser::{Serialize, SerializeStruct, Serializer};
@@ -16,7 +17,9 @@ fn seconds(duration: Duration) -> f64 {
 impl Serialize for Report {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let delays: Vec<_> = self.delays().into_iter().map(seconds).collect();
-        let mut out = serializer.serialize_struct("Report", 10)?;
+        let skipped: BTreeMap<_, _> = self.skipped().collect();
+        let mut out =
+            serializer.serialize_struct("Report", 10 + usize::from(!skipped.is_empty()))?;
         out.serialize_field("attempts", &self.attempts())?;
         out.serialize_field("resumes", &self.resumes())?;
         out.serialize_field("delays", &delays)?;
@@ -34,6 +37,9 @@ impl Serialize for Report {
             .iter()
             .map(|attempt| Line(attempt, self.endpoint(attempt)));
         out.serialize_field("history", &history.collect::<Vec<_>>())?;
+        if !skipped.is_empty() {
+            out.serialize_field("skipped", &skipped)?;
+        }
         out.end()
     }
 }

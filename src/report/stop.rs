@@ -69,11 +69,15 @@ stop_reasons! {
         "this request's route has `replicas` or `fallbacks`, which a retry layer around \
          handlers or a tonic `Channel` cannot use; remove them, or put them on a layer around a hyper or \
          reqwest client",
+    Unsendable = "unsendable":
+        "the request's URL or headers cannot be used, by the client or at its route's endpoints",
     NotResumable = "not_resumable":
         "the response's body ended early and cannot be resumed; that needs a layer that is \
-         `resuming`, a GET, a `Content-Length` and a strong `ETag` or an old `Last-Modified`",
+         `resuming`, a GET, a body that the client has not decoded, and a strong `ETag` or an old \
+         `Last-Modified` of a file that was not written just now",
     Changed = "changed":
-        "the resource changed while it was being read, or its redirect did; request it anew",
+        "the resource changed while it was being read, or a redirect may have led elsewhere and its \
+         `ETag` is not unique; request it anew",
     BadRange = "bad_range":
         "the server answered a resume with the wrong range or encoding; request the resource \
          anew",
@@ -87,7 +91,11 @@ impl StopReason {
     pub const fn outcome(self) -> Outcome {
         match self {
             Self::Succeeded => Outcome::Success,
-            Self::Permanent | Self::Unsafe | Self::BodyFailed | Self::Unreported => Outcome::Failed,
+            Self::Permanent
+            | Self::Unsafe
+            | Self::Unsendable
+            | Self::BodyFailed
+            | Self::Unreported => Outcome::Failed,
             Self::NotResumable | Self::Changed | Self::BadRange | Self::EndpointsUnusable => {
                 Outcome::Failed
             }

@@ -1,255 +1,285 @@
 //! Reads a download part by part.
 
-use std::ops::Range;
+use std::mem::replace;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use bytes::{Buf, Bytes};
+use bytes::Bytes;
 use http::Response;
 use http_body::{Body, Frame, SizeHint};
 use tokio::runtime::Handle;
-use tower::Service;
 
+use super::content_range::UNKNOWN;
 use super::download::Download;
-use crate::driver::Continuation;
-use crate::http::{HttpExchange, Idle, ResponseBody, Resumable, Source, Wire, stalled};
-use crate::machine::{Classified, Shortfall};
-use crate::report::{BoxError, Error, ErrorKind, Report, StopReason, Verdict};
+use super::part::{Part, Read};
+use super::request::{NextPart, Why};
+use super::timers::unless_timers_are_gone;
+use crate::driver::Route;
+use crate::http::{Idle, ResponseBody, Resumable, stalled};
+use crate::report::{BoxError, Error, Report, StopReason};
 
-/// This many new bytes renew the policy's attempts and time limits.
+/// This many new bytes renew the policy's attempts and time limits. Under the default idle limit, a
+/// connection that takes longer than that limit to bring them has stalled.
 const PROGRESS: u64 = 4096;
-/// The `idle_timeout` of a body that can be resumed.
+/// The default `idle_timeout` of a body that can be resumed.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 /// Frames skipped in one turn, so that a part which is always ready cannot hog the thread.
 const TURN: usize = 256;
 
-pub(super) type Held<R> = Response<ResponseBody<R>>;
-pub(super) type Request<S, F, B, P, W, R> = Continuation<S, F, HttpExchange<B, P, W>, Held<R>>;
-
-pub(super) struct ResumingBody<C, R: Body> {
-    /// `None` once the body has ended or failed.
-    request: Option<C>,
+pub(super) struct ResumingBody<N, R: Body> {
+    request: Request<N>,
     download: Download,
-    /// The response that is being read. `None` while the next is being fetched.
-    part: Option<Part<R>>,
-    idle: Option<Idle>,
-    /// How long the head of a resume may take.
-    head_limit: Option<Duration>,
+    /// The part that gave the last bytes, unless it has ended or failed. Then there is a `resume`.
+    current: Option<Part<R>>,
+    is_first_part: bool,
+    resume: Option<Resume<R>>,
+    /// How long the first response's head took, which says how slow the server is.
+    head_took: Duration,
     /// The offset of the body's first byte, and of the first that came after the last renewal.
     start: u64,
     renewed_at: u64,
-    /// Where the first response came from, after any redirects.
-    source: Option<u64>,
     /// The runtime that it was handed over in, for a reader that polls it outside of any.
     runtime: Option<Handle>,
-    /// The report of a body that was resumed and has ended.
-    report: Option<Box<Report>>,
 }
 
-struct Part<R: Body> {
-    body: Pin<Box<ResponseBody<R>>>,
-    /// The offsets of the bytes that it has yet to give.
-    left: Range<u64>,
-    is_first: bool,
-    /// Whether it has given the reader a byte.
-    has_given: bool,
+enum Request<N> {
+    Open(N),
+    /// The body has ended or failed. If it ended after a resume, this is its report.
+    Closed(Option<Box<Report>>),
 }
 
-impl<S, F, E, B, P, W, Res, R> ResumingBody<Request<S, F, B, P, W, R>, R>
-where
-    S: Service<Res::Request, Future = F, Error = E> + Clone,
-    F: Future<Output = Result<Res, E>>,
-    E: Into<BoxError>,
-    Res: Wire<B, Body = R>,
-    R: Body<Data = Bytes, Error: Into<BoxError>>,
-{
-    /// The first response's head `took` this long, which says how slow the server is.
+/// How far a request for the missing bytes has come.
+enum Resume<R: Body> {
+    Asking,
+    /// Its head fits, and its body has yet to prove good.
+    Comparing(Part<R>),
+}
+
+/// What the reader gets, if anything yet.
+type Given = Option<Result<Frame<Bytes>, Error>>;
+
+impl<N: NextPart<R>, R: Body<Data = Bytes, Error: Into<BoxError>>> ResumingBody<N, R> {
     pub(super) fn new(
-        request: Request<S, F, B, P, W, R>,
+        request: N,
         download: Download,
-        mut body: ResponseBody<R>,
-        (took, source): (Duration, Option<u64>),
+        body: ResponseBody<R>,
+        head_took: Duration,
     ) -> Self {
-        body.unwatch();
-        let (route, left) = (request.route(), download.missing.clone());
-        let limit = match route.settings().idle_timeout_is_set {
-            true => route.settings().idle_timeout,
-            false => Some(IDLE_TIMEOUT),
-        };
+        let (span, start) = (
+            (download.missing.clone(), download.total),
+            download.missing.start,
+        );
         Self {
-            idle: Idle::of_body(limit, route),
-            head_limit: limit.map(|limit| limit.saturating_add(took.saturating_mul(2))),
-            request: Some(request),
-            start: left.start,
-            renewed_at: left.start,
-            part: Some(Part {
-                body: Box::pin(body),
-                left,
-                is_first: true,
-                has_given: true,
-            }),
+            current: Some(Part::new(body, span, idle(request.route()))),
+            request: Request::Open(request),
             download,
-            source,
+            is_first_part: true,
+            resume: None,
+            head_took,
+            start,
+            renewed_at: start,
             runtime: Handle::try_current().ok(),
-            report: None,
         }
     }
 
-    /// Reads from the current part. Gives a frame for the reader, or `None` if there is none yet.
-    fn poll_part(&mut self, cx: &mut Context<'_>) -> Poll<Option<Frame<Bytes>>> {
-        let (Some(part), missing) = (&mut self.part, &mut self.download.missing) else {
-            return Poll::Ready(None);
+    /// Moves the resume on. It takes the place of a part that has only stalled once it has made progress.
+    fn poll_resume(&mut self, cx: &mut Context<'_>) -> Poll<Given> {
+        let (Request::Open(request), Some(resume)) = (&mut self.request, &mut self.resume) else {
+            return Poll::Pending;
         };
-        let polled = part.body.as_mut().poll_frame(cx);
-        let frame = match (self.idle.as_mut()).is_some_and(|idle| idle.has_stalled(&polled, cx)) {
-            true => Some(Err(stalled())),
-            false => ready!(polled).map(|frame| frame.map_err(|error| error.into_cause())),
+        let Resume::Comparing(part) = resume else {
+            let polled = unless_timers_are_gone(|| request.poll(cx));
+            return Poll::Ready(match ready!(polled.unwrap_or(Poll::Ready(None))) {
+                Some((response, source, endpoint)) => self.check(response, source, endpoint),
+                None => self.give_up(),
+            });
         };
-        let mut data = match frame.map(|frame| frame.map(Frame::into_data)) {
-            Some(Ok(Ok(data))) if !missing.is_empty() || data.is_empty() => data,
-            // Only trailers may follow the last byte, and a failure there loses nothing.
-            other if missing.is_empty() => {
-                self.end();
-                return Poll::Ready(other.and_then(|frame| frame.ok()?.err()));
-            }
-            other => {
-                let short = || "the response's body ended before its stated length".into();
-                self.fall_short(Err(other.and_then(Result::err).unwrap_or_else(short)));
-                return Poll::Ready(None);
-            }
-        };
-        let most = |bytes: u64| usize::try_from(bytes).unwrap_or(usize::MAX);
-        data.truncate(most(part.left.end.min(missing.end) - part.left.start));
-        let delivered = most(missing.start - part.left.start).min(data.len());
-        part.left.start += data.len() as u64;
-        data.advance(delivered);
-        if let (false, false, Some(request)) = (part.has_given, data.is_empty(), &mut self.request)
+        let delivered = self.download.missing.start - self.start;
+        let read = ready!(part.poll(&mut self.download, false, cx));
+        if matches!(&read, Read::Data(data) if !data.is_empty() && part.given == data.len() as u64)
         {
-            part.has_given = true;
-            request.note_resumed(missing.start - self.start);
+            request.note_resumed(delivered);
         }
-        missing.start += data.len() as u64;
-        if !part.is_first {
-            self.after_resumed_data();
+        let least = if self.current.is_some() { PROGRESS } else { 1 };
+        let has_proved_good = part.given >= least || self.download.missing.is_empty();
+        if let (Read::Data(_), true) = (&read, has_proved_good)
+            && let Some(Resume::Comparing(part)) = self.resume.take()
+        {
+            request.take_over();
+            (self.current, self.is_first_part) = (Some(part), false);
         }
-        Poll::Ready((!data.is_empty()).then(|| Frame::data(data)))
+        Poll::Ready(self.act_on(read, true))
     }
 
-    /// A later part's trailers speak of that part alone, so it ends with its last useful byte.
-    fn after_resumed_data(&mut self) {
-        let has_worked = self.has_progressed() || self.download.missing.is_empty();
-        self.request
-            .iter_mut()
-            .filter(|_| has_worked)
-            .for_each(Continuation::confirm);
-        if self.download.missing.is_empty() {
-            self.end();
-        } else if self.part.as_ref().is_some_and(|part| part.left.is_empty()) {
-            self.fall_short(Ok(Shortfall::Part));
+    fn poll_current(&mut self, cx: &mut Context<'_>) -> Poll<Given> {
+        let (Request::Open(request), Some(part)) = (&mut self.request, &mut self.current) else {
+            return Poll::Pending;
+        };
+        let read = ready!(part.poll(&mut self.download, self.is_first_part, cx));
+        let (route, is_resuming) = (request.route(), self.resume.is_some());
+        match &read {
+            Read::Data(_) if !is_resuming || part.given < PROGRESS => {}
+            Read::Data(_) | Read::Done(_) => {
+                if self.resume.take().is_some() {
+                    request.call_off();
+                }
+            }
+            // Nobody asked for this limit, so it must not end a download that would finish.
+            Read::Stalled if !route.settings().idle_timeout_is_set && route.has_time() => {
+                part.idle.as_mut().map(Idle::double);
+                part.given = 0;
+            }
+            _ => self.current = None,
+        }
+        Poll::Ready(match read {
+            Read::Data(_) | Read::Done(_) => self.act_on(read, !is_resuming),
+            _ if is_resuming => None,
+            _ => self.act_on(read, !is_resuming),
+        })
+    }
+
+    /// Goes on from what a part gave, which `is_latest` unless a resume has followed it.
+    fn act_on(&mut self, read: Read, is_latest: bool) -> Given {
+        let why = match read {
+            Read::Data(data) => {
+                let has_worked =
+                    !data.is_empty() && (self.has_progressed() || self.download.missing.is_empty());
+                if let (Request::Open(request), true) = (&mut self.request, is_latest && has_worked)
+                {
+                    request.confirm();
+                }
+                if self.download.missing.is_empty() && !self.is_first_part {
+                    self.close();
+                }
+                return (!data.is_empty()).then(|| Ok(Frame::data(data)));
+            }
+            Read::Done(trailers) => {
+                self.close();
+                return trailers.map(Ok);
+            }
+            Read::UsedUp => Why::Partial,
+            Read::Differs => Why::Unusable(StopReason::Changed),
+            Read::Stalled => Why::Failed(stalled()),
+            Read::Failed(error) => Why::Failed(error),
+        };
+        self.ask_for_the_rest(why)
+    }
+
+    fn check(
+        &mut self,
+        response: Response<ResponseBody<R>>,
+        source: Option<u64>,
+        endpoint: usize,
+    ) -> Given {
+        let (head, body) = response.into_parts();
+        match (self.download.check(&head, source, endpoint), &self.request) {
+            (Ok(Some(span)), Request::Open(request)) => {
+                self.resume = Some(Resume::Comparing(Part::new(
+                    body,
+                    span,
+                    idle(request.route()),
+                )));
+                None
+            }
+            (Ok(_), _) => self.ask_for_the_rest(Why::Partial),
+            (Err(reason), _) => self.ask_for_the_rest(Why::Unusable(reason)),
         }
     }
 
-    /// Drops the current part, which has failed or fallen short otherwise, and asks for the rest.
-    fn fall_short(&mut self, why: Result<Shortfall, BoxError>) {
+    fn ask_for_the_rest(&mut self, why: Why) -> Given {
         let progress = self.has_progressed();
-        self.part = None;
-        self.idle.as_mut().map(Idle::stop);
         if progress {
             self.renewed_at = self.download.missing.start;
         }
-        let Some(request) = &mut self.request else {
-            return;
-        };
-        // Without these headers the answer is the whole resource, which is checked like any other.
-        if let Some(headers) = self.download.request() {
-            request.exchange.resume_with(headers, self.head_limit);
+        self.resume = Some(Resume::Asking);
+        if let Request::Open(request) = &mut self.request {
+            let allowance = self.head_took.saturating_mul(2);
+            let limit = idle_timeout(request.route()).map(|limit| limit.saturating_add(allowance));
+            request.ask(why, progress, self.download.request(), limit);
         }
-        match why {
-            Ok(shortfall) => request.fall_short(shortfall, None, progress),
-            Err(error) if Res::is_callers_limit(&*error) => {
-                let result = Classified::error(Verdict::Permanent, ErrorKind::Timeout);
-                request.fall_short(Shortfall::Broke(result), Some(error), progress);
-            }
-            Err(error) => request.fail(error, progress),
-        }
+        None
     }
 
-    /// Fetches the next part, or finds that the answer cannot be used.
-    fn poll_next_part(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
-        let Some(request) = &mut self.request else {
-            return Poll::Ready(Ok(()));
-        };
-        let response = ready!(request.poll(cx))?;
-        let head = (response.status(), response.headers());
-        let exchange = &request.exchange;
-        let source = response
-            .extensions()
-            .get()
-            .map(|Source(path)| exchange.resource(path));
-        let checked = match source == self.source {
-            true => (self.download).check(head, exchange.endpoint(), exchange.may_decode()),
-            false => Err(StopReason::Changed),
-        };
-        match checked {
-            Ok(None) => self.fall_short(Ok(Shortfall::Part)),
-            Ok(Some(left)) => {
-                let body = Box::pin(response.into_body());
-                self.part = Some(Part {
-                    body,
-                    left,
-                    is_first: false,
-                    has_given: false,
-                });
+    /// No resume has worked. That ends the body, unless the part that stalled may yet go on.
+    fn give_up(&mut self) -> Given {
+        self.resume = None;
+        match &mut self.request {
+            Request::Open(request) if self.current.is_some() && request.route().has_time() => {
+                request.call_off();
+                return None;
             }
-            Err(reason) => self.fall_short(Ok(Shortfall::Unusable(reason))),
+            _ => self.current = None,
         }
-        Poll::Ready(Ok(()))
+        match replace(&mut self.request, Request::Closed(None)) {
+            Request::Open(request) => Some(Err(request.into_error())),
+            Request::Closed(_) => None,
+        }
     }
 
     fn has_progressed(&self) -> bool {
         self.download.missing.start - self.renewed_at >= PROGRESS
     }
 
-    fn end(&mut self) {
-        self.report = (self.request.take()).and_then(|request| request.report().map(Box::new));
-        (self.part, self.idle) = (None, None);
+    fn close(&mut self) {
+        self.request = Request::Closed(self.request.report().map(Box::new));
+        (self.current, self.resume) = (None, None);
+        self.download.missing.end = self.download.missing.start;
     }
 }
 
-/// Nothing in it is pinned in place.
-impl<C, R: Body> Unpin for ResumingBody<C, R> {}
+impl<N> Request<N> {
+    fn report<R: Body>(&self) -> Option<Report>
+    where
+        N: NextPart<R>,
+    {
+        match self {
+            Self::Open(request) => request.report(),
+            Self::Closed(report) => report.as_deref().cloned(),
+        }
+    }
+}
 
-impl<S, F, E, B, P, W, Res, R> Body for ResumingBody<Request<S, F, B, P, W, R>, R>
-where
-    S: Service<Res::Request, Future = F, Error = E> + Clone,
-    F: Future<Output = Result<Res, E>>,
-    E: Into<BoxError>,
-    Res: Wire<B, Body = R>,
-    R: Body<Data = Bytes, Error: Into<BoxError>>,
-{
+fn idle_timeout(route: &Route) -> Option<Duration> {
+    match route.settings().idle_timeout_is_set {
+        true => route.settings().idle_timeout,
+        false => Some(IDLE_TIMEOUT),
+    }
+}
+
+/// The timer of one part.
+fn idle(route: &Route) -> Option<Idle> {
+    let least = if route.settings().idle_timeout_is_set {
+        1
+    } else {
+        PROGRESS
+    };
+    Idle::of_body(idle_timeout(route), route).map(|idle| idle.expecting(least))
+}
+
+/// Nothing in it is pinned in place.
+impl<N, R: Body> Unpin for ResumingBody<N, R> {}
+
+impl<N: NextPart<R>, R: Body<Data = Bytes, Error: Into<BoxError>>> Body for ResumingBody<N, R> {
     type Data = Bytes;
     type Error = Error;
 
-    fn poll_frame(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, Error>>> {
+    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Given> {
         // The idle timer and a resume need a runtime, although reading the inner body may not.
         let runtime = Handle::try_current()
             .err()
             .and_then(|_| self.runtime.clone());
         let _entered = runtime.as_ref().map(Handle::enter);
         for _ in 0..TURN {
-            if self.request.is_none() {
+            if let Request::Closed(_) = self.request {
                 return Poll::Ready(None);
-            } else if self.part.is_some() {
-                if let Some(frame) = ready!(self.poll_part(cx)) {
-                    return Poll::Ready(Some(Ok(frame)));
-                }
-            } else if let Err(error) = ready!(self.poll_next_part(cx)) {
-                (self.request, self.idle) = (None, None);
-                return Poll::Ready(Some(Err(error)));
+            }
+            let given = match self.poll_resume(cx) {
+                Poll::Ready(given) => given,
+                Poll::Pending => ready!(self.poll_current(cx)),
+            };
+            if given.is_some() {
+                return Poll::Ready(given);
             }
         }
         cx.waker().wake_by_ref();
@@ -257,28 +287,22 @@ where
     }
 
     fn is_end_stream(&self) -> bool {
-        let has_ended = |part: &Part<R>| part.body.is_end_stream();
-        self.download.missing.is_empty() && self.part.as_ref().is_none_or(has_ended)
+        self.download.missing.is_empty() && self.current.as_ref().is_none_or(Part::has_ended)
     }
 
     fn size_hint(&self) -> SizeHint {
-        SizeHint::with_exact(self.download.missing.end - self.download.missing.start)
+        match self.download.missing.end {
+            UNKNOWN => SizeHint::new(),
+            end => SizeHint::with_exact(end - self.download.missing.start),
+        }
     }
 }
 
-impl<S, F, E, B, P, W, Res, R> Resumable for ResumingBody<Request<S, F, B, P, W, R>, R>
+impl<N: NextPart<R>, R: Body<Data = Bytes, Error: Into<BoxError>>> Resumable for ResumingBody<N, R>
 where
-    S: Service<Res::Request, Future = F, Error = E> + Clone,
-    F: Future<Output = Result<Res, E>>,
-    E: Into<BoxError>,
-    Res: Wire<B, Body = R>,
-    R: Body<Data = Bytes, Error: Into<BoxError>>,
     Self: Send,
 {
     fn report(&self) -> Option<Report> {
-        match &self.request {
-            Some(request) => request.report(),
-            None => self.report.as_deref().cloned(),
-        }
+        self.request.report()
     }
 }

@@ -2,6 +2,9 @@
 
 use std::ops::Range;
 
+/// The end of a range whose response does not state it.
+pub(super) const UNKNOWN: u64 = u64::MAX;
+
 /// Where a body lies in its resource, and that resource's length if the server states it.
 pub(super) type Span = (Range<u64>, Option<u64>);
 
@@ -18,7 +21,8 @@ pub(super) fn parse(value: &[u8]) -> Option<Span> {
         "*" => None,
         total => Some(number(total.as_bytes())?),
     };
-    let fits = !range.is_empty() && total.is_none_or(|total| range.end <= total);
+    let fits =
+        !range.is_empty() && range.end <= total.unwrap_or(UNKNOWN - 1) && total != Some(UNKNOWN);
     (fits && unit.eq_ignore_ascii_case("bytes")).then_some((range, total))
 }
 

@@ -1,33 +1,39 @@
 //! Which responses can be resumed, and which answers hold their missing bytes.
 
 use std::ops::Range;
-use std::time::Duration;
+use std::time::SystemTime;
 
 use http::header::{IF_RANGE, RANGE};
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
 
-use super::fields::{Field, Fields};
+use super::content_range::{Span, UNKNOWN};
+use super::fields::{Description, Field, Fields};
+use super::validator::Validator;
 use crate::report::StopReason;
 
-/// A resource can change twice within the second that its date names, and the clocks of its file
-/// system and its server may differ. So a date names one version only when it is this old.
-const SETTLED: Duration = Duration::from_secs(60);
+/// How many of the last bytes that were delivered a resume asks for again, to compare them.
+const OVERLAP: usize = 1024;
 
 /// One version of a resource, and the bytes of it that the reader has yet to get.
 pub(super) struct Download {
     validator: Validator,
+    if_range: IfRange,
+    description: Description,
     encoding: Option<HeaderValue>,
-    total: Option<u64>,
+    /// Whether it is known that nothing between the layer and the server decodes a body.
+    is_raw: bool,
+    /// A hash of the URL that the first response came from, if that is known.
+    pub source: Option<u64>,
+    pub total: Option<u64>,
+    /// Its end is [`UNKNOWN`] until a response has stated it.
     pub missing: Range<u64>,
+    /// The last bytes that were delivered, and where those ended when the rest was last asked for.
+    tail: Vec<u8>,
+    asked_at: u64,
 }
 
-enum Validator {
-    Tag(HeaderValue),
-    Date(HeaderValue, IfRange),
-}
-
-/// Whether the server checks `If-Range`. A 206 need not repeat the date, and then nothing else shows
-/// that it is of the same version.
+/// Whether the server checks a date in `If-Range`. A 206 need not repeat the date, and then nothing
+/// else shows that it is of the same version.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum IfRange {
     Unknown,
@@ -42,105 +48,134 @@ const NEVER_MODIFIED: &str = "Thu, 01 Jan 1970 00:00:02 GMT";
 impl Download {
     /// `None` if a response with this head cannot be resumed.
     ///
-    /// Offsets count encoded bytes. A layer that decompresses a body removes its `Content-Length`
-    /// and leaves no other sign, so a body without one is never resumed.
+    /// Offsets count encoded bytes. A layer that decompresses a body removes its `Content-Length` and
+    /// its `Content-Encoding`, so a body with neither is resumed only if the client `is_raw`.
     #[inline]
-    pub(super) fn of((status, headers): (StatusCode, &HeaderMap)) -> Option<Self> {
+    pub(super) fn of(
+        (status, headers): (StatusCode, &HeaderMap),
+        is_raw: impl FnOnce(bool) -> bool,
+        wall: impl FnOnce() -> SystemTime,
+    ) -> Option<Self> {
         let fields = Fields::of(headers);
-        let validator = Validator::of(&fields)?;
-        let (missing, total) = fields
-            .span(status, true)
-            .filter(|(range, _)| !range.is_empty())?;
-        let encoding = fields.encoding.only().cloned();
+        let validator = Validator::of(&fields, wall)?;
+        let is_raw = is_raw(fields.has_length());
+        let (missing, total) =
+            (fields.span(status, is_raw)).filter(|(range, _)| !range.is_empty())?;
         Some(Self {
             validator,
-            encoding,
+            if_range: IfRange::Unknown,
+            description: Description::of(headers),
+            encoding: fields.encoding.only().cloned(),
+            is_raw,
+            source: None,
             total,
+            asked_at: missing.start,
             missing,
+            tail: Vec::new(),
         })
     }
 
-    /// The headers that ask for the missing bytes of this version.
-    pub(super) fn request(&self) -> Option<[(HeaderName, HeaderValue); 2]> {
-        let Range { start, end } = self.missing;
-        let range = match self.total == Some(end) {
-            true => format!("bytes={start}-"),
-            false => format!("bytes={start}-{}", end - 1),
+    /// The headers that ask for the last bytes that were delivered, and for the missing ones.
+    pub(super) fn request(&mut self) -> Option<[(HeaderName, HeaderValue); 2]> {
+        self.asked_at = self.missing.start;
+        let start = self.tail_start();
+        // Azure's older API refuses a range with no end.
+        let range = match self.missing.end {
+            UNKNOWN => format!("bytes={start}-"),
+            end => format!("bytes={start}-{}", end - 1),
         };
-        let validator = match &self.validator {
-            Validator::Date(_, IfRange::Testing) => &HeaderValue::from_static(NEVER_MODIFIED),
-            Validator::Tag(validator) | Validator::Date(validator, _) => validator,
+        let validator = match self.if_range {
+            IfRange::Testing => HeaderValue::from_static(NEVER_MODIFIED),
+            _ => self.validator.value().clone(),
         };
-        Some([
-            (RANGE, range.try_into().ok()?),
-            (IF_RANGE, validator.clone()),
-        ])
+        Some([(RANGE, range.try_into().ok()?), (IF_RANGE, validator)])
     }
 
-    /// Where the body of this `endpoint`'s answer to that request lies, if it is of this version and has the next byte.
-    /// `None` if the request must be made again to find out.
+    /// Where the body of an answer to that request lies, if its head is of this version and it has
+    /// the next byte. `None` if the request must be made again to find out.
     pub(super) fn check(
         &mut self,
-        (status, headers): (StatusCode, &HeaderMap),
+        head: &http::response::Parts,
+        source: Option<u64>,
         endpoint: usize,
-        needs_length: bool,
-    ) -> Result<Option<Range<u64>>, StopReason> {
-        let fields = Fields::of(headers);
+    ) -> Result<Option<Span>, StopReason> {
+        let (fields, status) = (Fields::of(&head.headers), head.status);
         let is_partial = status == StatusCode::PARTIAL_CONTENT;
-        let is_same = match &mut self.validator {
-            Validator::Tag(tag) => fields.tag == Field::One(tag),
-            Validator::Date(_, known) if is_partial && fields.modified == Field::Absent => {
-                match known {
-                    IfRange::Checked(by) if *by == endpoint => true,
-                    IfRange::Unknown | IfRange::Checked(_) => {
-                        *known = IfRange::Testing;
-                        return Ok(None);
-                    }
-                    IfRange::Testing => return Err(StopReason::BadRange),
-                }
-            }
-            Validator::Date(date, known @ IfRange::Testing)
-                if !is_partial && fields.modified == Field::One(date) =>
-            {
-                *known = IfRange::Checked(endpoint);
-                return Ok(None);
-            }
-            Validator::Date(date, _) => fields.modified == Field::One(date),
-        };
-        if !is_same && (is_partial || status == StatusCode::OK) {
+        let has_moved = source.is_none() || source != self.source;
+        if !is_partial && status != StatusCode::OK {
+            return Err(StopReason::BadRange);
+        } else if (has_moved && !self.validator.holds_anywhere())
+            || !(self.description).agrees_with(&Description::of(&head.headers), has_moved)
+        {
             return Err(StopReason::Changed);
         }
-        let span = fields.span(status, needs_length);
-        match span.filter(|_| fields.encoding.only() == self.encoding.as_ref()) {
-            Some((_, Some(total))) if self.total.is_some_and(|own| own != total) => {
-                Err(StopReason::Changed)
+        match (&self.validator, fields.modified, self.if_range) {
+            (Validator::Tag(tag), ..) if fields.tag == Field::One(tag) => {}
+            (Validator::Date(_), Field::One(_), IfRange::Testing) if !is_partial => {
+                self.if_range = IfRange::Checked(endpoint);
+                return Ok(None);
             }
-            Some((range, _)) if self.total.is_some_and(|total| range.end > total) => {
+            (Validator::Date(_), Field::One(_), _) => {}
+            (Validator::Date(_), Field::Absent, known) if is_partial => match known {
+                IfRange::Checked(by) if by == endpoint => {}
+                IfRange::Testing => return Err(StopReason::BadRange),
+                _ => {
+                    self.if_range = IfRange::Testing;
+                    return Ok(None);
+                }
+            },
+            _ => return Err(StopReason::Changed),
+        }
+        let (range, total) = (fields.span(status, self.is_raw)).ok_or(StopReason::BadRange)?;
+        // A 206 may leave out the encoding. The bytes or the length must then show that it is the same.
+        let is_implied = (is_partial && fields.encoding == Field::Absent)
+            && (!self.tail.is_empty() || (total.is_some() && total == self.total));
+        // A body that ends when its connection closes would look whole wherever it was cut.
+        let marks_end = fields.is_chunked() || head.version >= http::Version::HTTP_2;
+        let shows_end = match range.end {
+            UNKNOWN => self.missing.end == UNKNOWN && marks_end,
+            _ => self.missing.end != UNKNOWN || total.is_some(),
+        };
+        let has_next = range.contains(&self.asked_at) || total == Some(self.asked_at);
+        match (total, self.total) {
+            _ if fields.encoding.only() != self.encoding.as_ref() && !is_implied => {
                 Err(StopReason::BadRange)
             }
-            Some((range, _)) if range.contains(&self.missing.start) => Ok(Some(range)),
+            (Some(total), own)
+                if total < self.missing.start || own.is_some_and(|own| own != total) =>
+            {
+                Err(StopReason::Changed)
+            }
+            (_, Some(own)) if range.end > own => Err(StopReason::BadRange),
+            _ if shows_end && has_next => Ok(Some((range, total))),
             _ => Err(StopReason::BadRange),
         }
     }
-}
 
-impl Validator {
-    /// The strong validator of a response. A date may stand in only if there is no `ETag` at all.
+    /// Whether `bytes`, which lie `at` this offset and were delivered before, are the same again.
+    pub(super) fn matches(&self, at: u64, bytes: &[u8]) -> bool {
+        let skip =
+            |from: u64, to: u64| usize::try_from(to.saturating_sub(from)).unwrap_or(usize::MAX);
+        let own = self.tail.iter().skip(skip(self.tail_start(), at));
+        let theirs = bytes.iter().skip(skip(at, self.tail_start()));
+        own.zip(theirs).all(|(own, theirs)| own == theirs)
+    }
+
+    /// Notes that the reader gets these next `bytes`.
     #[inline]
-    fn of(fields: &Fields<'_>) -> Option<Self> {
-        // A copy, since a value from hyper keeps its read buffer alive.
-        let copy = |value: &HeaderValue| HeaderValue::from_bytes(value.as_bytes()).ok();
-        if fields.tag != Field::Absent {
-            let is_strong = |tag: &&HeaderValue| matches!(tag.as_bytes(), [b'"', _, .., b'"']);
-            return copy(fields.tag.only().filter(is_strong)?).map(Self::Tag);
+    pub(super) fn deliver(&mut self, bytes: &[u8]) {
+        self.missing.start += bytes.len() as u64;
+        if self.missing.is_empty() {
+            return;
         }
-        let time = |value: &HeaderValue| httpdate::parse_http_date(value.to_str().ok()?).ok();
-        let modified = fields.modified.only()?;
-        let age = time(fields.date.only()?)?
-            .duration_since(time(modified)?)
-            .ok()?;
-        copy(modified)
-            .filter(|_| age >= SETTLED)
-            .map(|date| Self::Date(date, IfRange::Unknown))
+        // A copy, since a frame keeps the whole buffer alive that it was read into.
+        let new = &bytes[bytes.len().saturating_sub(OVERLAP)..];
+        self.tail
+            .drain(..(self.tail.len() + new.len()).saturating_sub(OVERLAP));
+        self.tail.extend_from_slice(new);
+    }
+
+    fn tail_start(&self) -> u64 {
+        self.missing.start - self.tail.len() as u64
     }
 }

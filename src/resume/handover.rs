@@ -1,15 +1,19 @@
 //! Gives a response that can be resumed a body that continues itself.
 
+use std::any::Any;
 use std::mem::take;
 
 use bytes::Bytes;
+use http::{HeaderMap, StatusCode};
 use http_body::Body;
 use tower::Service;
 
-use super::body::{Held, ResumingBody};
+use super::body::ResumingBody;
+use super::content_range::UNKNOWN;
 use super::download::Download;
+use super::request::Held;
 use crate::driver::{Continuation, Handover, Rest};
-use crate::http::{HttpExchange, ResponseBody, Source, Wire};
+use crate::http::{HttpExchange, ResponseBody, Wire};
 use crate::report::{Answer, BoxError, Error, Report, StopReason};
 
 /// Marks a client's [`RetryLayer`](crate::RetryLayer) that is [`resuming`](crate::RetryLayer::resuming).
@@ -30,13 +34,12 @@ where
 
     #[inline(always)]
     fn pass(&mut self, response: Res, rest: Rest<'_, S>) -> Res::Output {
-        let Some(download) = Download::of(response.head()).filter(|_| self.may_resume()) else {
+        let Some(download) = self.download::<Res, S>(response.head(), rest.service) else {
             return self.pass_whole(response);
         };
         let report = Report::first_try(Answer::Status(response.head().0.as_u16()), None);
-        let source = response.source().map(|path| self.resource(path));
-        let response = response.open().map(ResponseBody::new);
-        resume::<S, F, E, B, W, Res, R>(self, response, (download, source), report, rest)
+        let response = response.hold();
+        resume::<S, F, E, B, W, Res, R>(self, response, download, report, rest)
     }
 
     fn finish(
@@ -45,25 +48,44 @@ where
         report: &Report,
         rest: Rest<'_, S>,
     ) -> Result<Res::Output, Error> {
-        let may_resume = self.may_resume() && report.stop_reason() == StopReason::Succeeded;
+        let success =
+            (result.as_ref().ok()).filter(|_| report.stop_reason() == StopReason::Succeeded);
+        let download = success.and_then(|response| {
+            self.download::<Res, S>((response.status(), response.headers()), rest.service)
+        });
         let response = self.conclude(result, report)?;
-        Ok(
-            match Download::of((response.status(), response.headers())) {
-                Some(download) if may_resume => {
-                    let source = response.extensions().get();
-                    let download = (download, source.map(|Source(path)| self.resource(path)));
-                    resume::<S, F, E, B, W, Res, R>(self, response, download, report.clone(), rest)
-                }
-                _ => self.close::<Res>(response, report),
-            },
-        )
+        Ok(match download {
+            Some(download) => {
+                resume::<S, F, E, B, W, Res, R>(self, response, download, report.clone(), rest)
+            }
+            None => self.close::<Res>(response, report),
+        })
+    }
+}
+
+impl<B, W> HttpExchange<B, Resuming, W> {
+    /// The download that a success with this `head` begins, if it can be resumed.
+    #[inline(always)]
+    fn download<Res: Wire<B>, S: Any>(
+        &self,
+        head: (StatusCode, &HeaderMap),
+        service: &Option<S>,
+    ) -> Option<Download> {
+        // Asking the client takes time, and only a body with no length needs its answer.
+        let never_decodes = || {
+            service
+                .as_ref()
+                .is_some_and(|client| Res::never_decodes(client))
+        };
+        let is_raw = |has_length: bool| !self.may_decode() || (!has_length && never_decodes());
+        Download::of(head, is_raw, || self.wall()).filter(|_| self.may_resume())
     }
 }
 
 fn resume<S, F, E, B, W, Res, R>(
     exchange: &mut HttpExchange<B, Resuming, W>,
     mut response: Held<R>,
-    (download, source): (Download, Option<u64>),
+    mut download: Download,
     mut report: Report,
     rest: Rest<'_, S>,
 ) -> Res::Output
@@ -77,21 +99,24 @@ where
     R: Body<Data = Bytes, Error: Into<BoxError> + Send> + Send + 'static,
 {
     // A layer further in may have changed the body and left its length in the head.
-    let (hint, len) = (
-        response.body().size_hint(),
-        download.missing.end - download.missing.start,
-    );
-    if hint.lower() > len || hint.upper().is_some_and(|upper| upper < len) {
+    let (hint, missing) = (response.body().size_hint(), &download.missing);
+    let possible = hint.lower()..=hint.upper().unwrap_or(u64::MAX);
+    if missing.end != UNKNOWN && !possible.contains(&(missing.end - missing.start)) {
         return exchange.close::<Res>(response, &report);
     }
     if let Some(began) = rest.began.filter(|_| report.is_first_try()) {
         let took = exchange.now().saturating_duration_since(began);
         report = Report::first_try(Answer::Status(response.status().as_u16()), Some(took));
     }
-    let took = report.decisive().and_then(|attempt| attempt.duration);
-    let origin = (took.unwrap_or_default(), source);
+    let (number, took) = (report.decisive()).map_or((1, None), |won| (won.number, won.duration));
+    download.source = exchange.source(number, response.extensions());
     let request = Continuation::new(exchange.take(), report, rest);
-    let body = ResumingBody::new(request, download, take(response.body_mut()), origin);
+    let body = ResumingBody::new(
+        request,
+        download,
+        take(response.body_mut()),
+        took.unwrap_or_default(),
+    );
     *response.body_mut() = ResponseBody::resuming(Box::new(body));
     Res::close(response)
 }

@@ -8,5 +8,9 @@ mod content_range;
 mod download;
 mod fields;
 mod handover;
+mod part;
+mod request;
+mod timers;
+mod validator;
 
 pub use handover::Resuming;

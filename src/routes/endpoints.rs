@@ -7,7 +7,7 @@ use http::{HeaderMap, HeaderName, HeaderValue, Uri};
 
 use super::matcher::Match;
 use crate::destination::Destination;
-use crate::http::Address;
+use crate::http::{Address, Addresses, Forwarding, port};
 use crate::policy::BuildError;
 use crate::report::EndpointNames;
 
@@ -19,19 +19,43 @@ const MOST_ENDPOINTS: usize = 1000;
 pub struct Endpoint {
     url: String,
     headers: Vec<(String, String)>,
+    forward: Vec<String>,
+    drop: Vec<String>,
 }
 
 impl Endpoint {
     /// An `http` or `https` URL. Its path, if it has one, is put before each request's path.
     pub fn new(url: impl Into<String>) -> Self {
-        let (url, headers) = (url.into(), Vec::new());
-        Self { url, headers }
+        let (headers, forward, drop) = Default::default();
+        Self {
+            url: url.into(),
+            headers,
+            forward,
+            drop,
+        }
     }
 
     /// Sends this header to this endpoint alone, in place of the request's own of that name. Its
     /// value is treated as a secret.
     pub fn header(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
         self.headers.push((name.into(), value.into()));
+        self
+    }
+
+    /// Sends this fallback the headers and query parameters that have these names. A name may end in
+    /// `*`, but a credential is sent only if its whole name is listed.
+    ///
+    /// A fallback is not used for a request with a part that is neither standard, nor a credential, nor
+    /// listed here or in [`drop`](Self::drop). For another region of the same service, list `*` and `authorization`.
+    pub fn forward(mut self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.forward.extend(names.into_iter().map(Into::into));
+        self
+    }
+
+    /// Sends this fallback its requests without the headers and query parameters that have these
+    /// names. A name may end in `*`. Of this list and [`forward`](Self::forward), the longer match counts.
+    pub fn drop(mut self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.drop.extend(names.into_iter().map(Into::into));
         self
     }
 
@@ -76,6 +100,10 @@ impl Endpoint {
             return Err("the port must be a number from 1 to 65535".into());
         } else if self.url.contains(['?', '#']) {
             return Err("the URL cannot have a query or a fragment".into());
+        } else if !is_fallback && self.forward.len() + self.drop.len() > 0 {
+            return Err(
+                "a replica gets each request whole; `forward` and `drop` are for fallbacks".into(),
+            );
         }
         let mut headers = HeaderMap::new();
         for (number, (name, value)) in (1..).zip(&self.headers) {
@@ -96,7 +124,9 @@ impl Endpoint {
             authority,
             prefix,
             headers,
-            is_fallback,
+            forwarding: is_fallback
+                .then(|| Forwarding::new(&self.forward, &self.drop))
+                .transpose()?,
         })
     }
 }
@@ -130,8 +160,7 @@ pub struct Endpoints {
 
 /// Endpoints that have been checked. All three lists are in the same order.
 pub(crate) struct Checked {
-    /// `None` stands for the request's own host.
-    pub addresses: Arc<[Option<Address>]>,
+    pub addresses: Arc<Addresses>,
     pub names: EndpointNames,
     pub destinations: Vec<Destination>,
     /// How many come before the fallbacks.
@@ -154,8 +183,8 @@ impl Endpoints {
         }
     }
 
-    /// Other services, which are used in this order while the request's own host fails. They do not
-    /// get the caller's credentials.
+    /// Other services, which are used in this order while the request's own host fails. They get only
+    /// standard headers and what they [`forward`](Endpoint::forward).
     pub fn fallbacks(fallbacks: impl IntoIterator<Item = impl Into<Endpoint>>) -> Self {
         Self::NONE.and_fallbacks(fallbacks)
     }
@@ -219,7 +248,9 @@ impl Endpoints {
                 .map(|(_, name, _)| name.as_str().into())
                 .collect(),
             destinations: all.iter().map(|(.., destination)| *destination).collect(),
-            addresses: all.into_iter().map(|(address, ..)| address).collect(),
+            addresses: Arc::new(Addresses::new(
+                all.into_iter().map(|(address, ..)| address).collect(),
+            )),
             replicas: self.replicas.as_ref().map_or(1, Vec::len),
         }))
     }
@@ -234,7 +265,7 @@ fn normal(
         ..
     }: &Address,
 ) -> String {
-    let port = (authority.port_u16()).unwrap_or(if scheme == "https" { 443 } else { 80 });
+    let port = port(scheme, authority);
     let host = authority.host().trim_end_matches('.').to_ascii_lowercase();
     format!("{scheme}://{host}:{port}{prefix}")
 }

@@ -139,6 +139,27 @@ fn a_bad_endpoint_is_named_with_its_route_and_no_secret_is_shown() {
             "fallbacks = [{ url = 'http://a', headers = { 'a: SECRET' = '' } }]",
             "its header number 1 has no valid name",
         ),
+        (
+            "replicas = [{ url = 'http://a', drop = ['x'] }]",
+            "are for fallbacks",
+        ),
+        (
+            "fallbacks = [{ url = 'http://a', forward = 'page' }]",
+            "fallbacks.forward = …: expected a list",
+        ),
+        (
+            "fallbacks = [{ url = 'http://a', forward = ['a: SECRET'] }]",
+            "must be one name",
+        ),
+        (
+            "fallbacks = [{ url = 'http://a', drop = ['*-key'] }]",
+            "only its end may be `*`",
+        ),
+        (
+            "fallbacks = [{ url = 'http://a', forward = ['Page'], drop = ['page'] }]",
+            "\"page\" is in both",
+        ),
+        ("token = 'SECRET'", "token = …: unknown key"),
         ("headers = ['a: SECRET']", "headers = …: unknown key"),
         ("Authorization = 'SECRET'", "Authorization = …: unknown key"),
     ] {
@@ -162,4 +183,25 @@ fn a_bad_endpoint_is_named_with_its_route_and_no_secret_is_shown() {
             "route \"r\": replicas = \"http://a\": endpoints need a route with an exact `host`"
         );
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_second_region_gets_everything_and_the_callers_login() {
+    let text = "[[route]]\nhost = 'host.test'\nfallbacks = [{ url = 'http://a', forward = ['*', 'Authorization'], drop = ['x-sdk-*'] }]";
+    let fleet = Fleet::default().with("host.test", [503]);
+    let sent = ["authorization", "cookie", "x-sdk-os", "x-tenant"].into_iter();
+    let sent = sent.fold(
+        request("GET", "http://host.test/?key=1", ""),
+        |sent, name| with_header(sent, name, "1"),
+    );
+    fleet
+        .send(&RetryLayer::new(load(text).unwrap()), sent)
+        .await;
+    let head = fleet.seen("a").remove(0).head;
+    let mut names = Vec::from_iter(head.headers.keys().map(|name| name.as_str()));
+    names.sort();
+    assert_eq!(
+        (head.uri.query(), names),
+        (Some("key=1"), vec!["authorization", "x-tenant"])
+    );
 }

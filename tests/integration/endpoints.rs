@@ -133,8 +133,9 @@ async fn each_endpoint_gets_its_own_path_host_and_credentials() {
             .header("Authorization", "own")
             .header("x-extra", "1")
     };
+    let lists = |fallback: Endpoint| fallback.forward(["q", "pageToken"]).drop(["*"]);
     let endpoints = Endpoints::replicas(["http://a:81/one/"])
-        .and_fallbacks([keyed("https://b/two"), "http://c".into()]);
+        .and_fallbacks([keyed("https://b/two"), "http://c".into()].map(lists));
     let fleet = Fleet::default().with("a", [503]).with("b", [503]);
     let mut request = request(
         "GET",
@@ -312,32 +313,6 @@ async fn a_fallback_that_wants_a_login_does_not_end_a_request_that_its_own_host_
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_fallback_is_sent_no_name_that_looks_like_a_credential() {
-    let secret = "x-pagerduty-token x-nextcloud-token page_access_token auth_page_token x-rapidapi-key x-app-key \
-        x-master-key accessKey secretKey AWSAccessKeyId ocp-apim-subscription-key apikey sig X-Amz-Signature";
-    let harmless = "pageToken nextPageToken next_token pagination_token x-ms-continuation-token key idempotency-key \
-        partition-key design";
-    for (names, goes_along) in [(secret, false), (harmless, true)] {
-        for name in names.split(' ') {
-            let fleet = Fleet::default().with("host.test", [503]);
-            let mut request = request("GET", &format!("http://host.test/?{name}=1"), "");
-            request
-                .headers_mut()
-                .insert(name.parse::<http::HeaderName>().unwrap(), 1.into());
-            fleet
-                .send(&routed(exact(), fallbacks(&["a"])), request)
-                .await;
-            let head = fleet.seen("a").remove(0).head;
-            assert_eq!(
-                [head.uri.query().is_some(), head.headers.contains_key(name)],
-                [goes_along; 2],
-                "{name}"
-            );
-        }
-    }
-}
-
-#[tokio::test(start_paused = true)]
 async fn a_lone_request_rides_out_the_restart_of_all_its_replicas() {
     for hosts in [&["a", "b"][..], &["a", "b", "c"], &["a", "b", "c", "d"]] {
         let fleet = hosts.iter().fold(Fleet::default(), |fleet, host| {
@@ -368,7 +343,8 @@ async fn reqwests_default_credentials_stay_behind_too() {
     let (replica, fallback) = (serve(record(503)).await, serve(record(200)).await);
     let layer = routed(
         exact(),
-        Endpoints::replicas([replica]).and_fallbacks([format!("{fallback}/v2")]),
+        Endpoints::replicas([replica])
+            .and_fallbacks([Endpoint::new(format!("{fallback}/v2")).forward(["b"])]),
     );
     let defaults = [("authorization".parse().unwrap(), "secret".parse().unwrap())];
     let client = reqwest::Client::builder()

@@ -151,3 +151,34 @@ async fn tonics_server_takes_a_service_with_retries() {
         .await
         .unwrap();
 }
+
+#[tokio::test]
+async fn a_url_that_cannot_be_kept_is_sent_once_and_the_report_says_why() {
+    fn unavailable<'a>(
+        _: reqwest::Request,
+        _: &'a mut Extensions,
+        _: Next<'a>,
+    ) -> futures_util::future::BoxFuture<'a, reqwest_middleware::Result<reqwest::Response>> {
+        Box::pin(async {
+            Ok(http::Response::builder()
+                .status(503)
+                .body("busy")
+                .unwrap()
+                .into())
+        })
+    }
+    let client = ClientBuilder::new(reqwest::Client::new())
+        .with(instant(exact()))
+        .with(unavailable)
+        .build();
+    let url = format!("http://host.test/{}", "x".repeat(70_000));
+    let response = client
+        .execute(reqwest::Request::new(
+            http::Method::GET,
+            url.parse().unwrap(),
+        ))
+        .await
+        .unwrap();
+    assert_eq!(response.report().stop_reason(), StopReason::Unsendable);
+    assert_eq!(response.text().await.unwrap(), "busy");
+}

@@ -62,17 +62,21 @@ fn sent(script: &Script, name: &str) -> Vec<String> {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_broken_body_goes_on_from_the_first_byte_not_delivered() {
+async fn a_broken_body_goes_on_from_a_kibibyte_before_the_first_byte_not_delivered() {
+    let file = || Step::file(noise(9000, 1));
     let steps = [
         status(503),
         file().break_after(3),
         status(503),
-        file().break_after(4),
+        file().break_after(4000),
         file(),
     ];
     let (bytes, report, script) = download(exact(), steps, get()).await;
-    assert_eq!(bytes, TEXT);
-    assert_eq!(sent(&script, "range"), ["bytes=3-", "bytes=3-", "bytes=7-"]);
+    assert!(bytes == noise(9000, 1));
+    assert_eq!(
+        sent(&script, "range"),
+        ["bytes=0-8999", "bytes=0-8999", "bytes=2976-8999"]
+    );
     assert_eq!(sent(&script, "if-range").len(), 3);
     assert_eq!(
         report.to_string(),
@@ -103,7 +107,7 @@ async fn a_resume_keeps_the_end_of_the_callers_own_range() {
         (bytes, sent(&script, "range")),
         (
             "234567".into(),
-            vec!["bytes=2-7".into(), "bytes=4-7".into()]
+            vec!["bytes=2-7".into(), "bytes=2-7".into()]
         )
     );
 
@@ -138,7 +142,7 @@ async fn only_a_repeatable_get_with_a_length_and_a_strong_validator_is_resumed()
             exact(),
             false,
         ),
-        (tagged("a"), get(), exact(), false),
+        (tagged("a"), get(), exact(), true),
         (
             tagged("\"a\"").header("etag", "\"b\""),
             get(),
@@ -292,18 +296,18 @@ async fn short_parts_follow_one_another_without_a_wait_and_overlaps_are_skipped(
 
 #[tokio::test(start_paused = true)]
 async fn progress_of_four_kibibytes_renews_the_attempts_and_the_deadline() {
-    let bytes = noise(1500 * 4096, 1);
-    let steps = [Step::file(bytes.clone()).break_after(4096)];
+    let bytes = noise(1500 * 4096 + 1024, 1);
+    let steps = [Step::file(bytes.clone()).break_after(4096 + 1024)];
     let (read, report, _) = download(Policy::builder(), steps, get()).await;
     assert!(read == bytes);
     assert_eq!((report.attempts(), report.resumes()), (1500, 1499));
     assert!(report.history().len() <= 1000 && report.total_wait() > ms(1499 * 100));
 
-    let steps = [Step::file(bytes.clone()).break_after(800)];
+    let steps = [Step::file(bytes.clone()).break_after(1024 + 600)];
     let (read, report, _) = download(exact(), steps, get()).await;
     assert_eq!(
         (read, report.stop_reason()),
-        (bytes.slice(..4000), StopReason::AttemptsUsed)
+        (bytes.slice(..4024), StopReason::AttemptsUsed)
     );
 }
 
@@ -345,7 +349,7 @@ async fn the_hook_sees_the_range_and_classifiers_see_only_failures() {
         download(policy, [file().break_after(3), status(401), file()], get()).await;
     assert_eq!(
         (bytes, sent(&script, "signed")),
-        (TEXT.into(), vec!["bytes=3-".into(); 2])
+        (TEXT.into(), vec!["bytes=0-9".into(); 2])
     );
 }
 
@@ -375,7 +379,7 @@ async fn by_default_a_stall_ends_after_thirty_seconds_and_uses_up_no_deadline() 
 #[tokio::test(start_paused = true)]
 async fn a_slow_reader_and_a_server_that_is_slow_to_answer_are_no_stall() {
     let script = script(
-        [file().break_after(3), file().break_after(3), file()].map(|step| step.after(secs(5))),
+        [file().break_after(3), file().break_after(6), file()].map(|step| step.after(secs(5))),
     );
     let mut body = open(&layer(exact().idle_timeout(secs(1))), &script, get()).await;
     while let Some(frame) = body.frame().await {
@@ -412,7 +416,7 @@ async fn resumes_that_work_are_free_even_if_their_reader_leaves() {
     let budget = Budget::default().tokens(1).per_answer(0.0).per_second(0.0);
     let layer = layer(exact().budget(budget));
     for _ in 0..5 {
-        let script = script([file().break_after(3), file().stall_after(3)]);
+        let script = script([file().break_after(3), file().stall_after(6)]);
         let mut body = open(&layer, &script, get()).await;
         for expected in ["012", "345"] {
             assert_eq!(
@@ -454,7 +458,7 @@ async fn observers_hear_of_resumes_and_of_bodies_that_fail_and_each_request_fini
     });
     let changing = script([
         file().break_after(3),
-        file().break_after(2),
+        file().break_after(5),
         Step::file("other"),
     ]);
     read_all(&mut open(&layer, &changing, get()).await).await;
@@ -506,7 +510,7 @@ async fn a_body_that_was_partly_read_by_the_layer_resumes_and_keeps_its_length()
 async fn progress_makes_good_the_resumes_that_failed_before_it() {
     let bytes = noise(500_000, 1);
     let round = [
-        Step::file(bytes.clone()).break_after(5000),
+        Step::file(bytes.clone()).break_after(6024),
         Step::error(std::io::ErrorKind::ConnectionReset),
         status(500),
     ];

@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
-use axum::response::{IntoResponse, Redirect};
+use axum::response::Redirect;
 use bytes::Bytes;
 use futures_util::StreamExt;
 use http::{Request, Response};
@@ -29,7 +29,7 @@ async fn listen() -> (TcpListener, String) {
 }
 
 /// Serves `app` through a link that closes each connection after `limit` bytes from the server.
-async fn behind_a_bad_link(app: axum::Router, limit: u64) -> String {
+pub async fn behind_a_bad_link(app: axum::Router, limit: u64) -> String {
     let ((origin, _), (link, url)) = (listen().await, listen().await);
     let address = origin.local_addr().unwrap();
     tokio::spawn(axum::serve(origin, app).into_future());
@@ -54,7 +54,7 @@ fn app(script: &Script) -> axum::Router {
     axum::Router::new().fallback_service(infallible(script.clone()))
 }
 
-fn reqwest() -> reqwest::ClientBuilder {
+pub fn reqwest() -> reqwest::ClientBuilder {
     reqwest::Client::builder().no_proxy()
 }
 
@@ -159,38 +159,22 @@ async fn a_part_that_reqwest_has_decompressed_is_refused() {
 }
 
 #[tokio::test]
-async fn a_redirect_that_has_moved_on_is_another_resource_whatever_its_etag() {
-    let targets = Arc::new(Mutex::new(vec!["/v2", "/v1"]));
-    let latest =
-        async move || Redirect::temporary(targets.lock().unwrap().pop().unwrap()).into_response();
-    let app = app(&script([Step::file(noise(100_000, 1))])).route("/", axum::routing::get(latest));
-    let url = behind_a_bad_link(app, 60_000).await;
-    let response = reqwest()
-        .build()
-        .unwrap()
-        .get(url)
-        .send_with(&instant(exact()))
-        .await;
-    let error = response.unwrap().bytes().await.unwrap_err();
-    assert_eq!(
-        Report::find(&error).unwrap().stop_reason(),
-        StopReason::Changed
-    );
-}
-
-#[tokio::test]
 async fn a_redirect_that_has_moved_on_is_noticed_behind_the_paths_of_replicas() {
     let bytes = noise(100_000, 1);
     for (second, expected) in [("/two/v1", Ok(true)), ("/two/v2", Err(StopReason::Changed))] {
         let targets = Arc::new(Mutex::new(vec![second, "/one/v1"]));
         let latest =
             async move || Redirect::temporary(targets.lock().unwrap().pop().unwrap_or("/v3"));
-        let app = app(&script([Step::file(bytes.clone())]))
-            .route("/{prefix}/latest", axum::routing::get(latest));
-        let url = behind_a_bad_link(app, 60_000).await;
+        let file = status(200).header("etag", "\"1\"").body(bytes.clone());
+        let app = app(&script(
+            [file.clone().stall_after(60_000), file]
+                .map(|step| step.header("content-length", "100000")),
+        ))
+        .route("/{prefix}/latest", axum::routing::get(latest));
+        let url = behind_a_bad_link(app, u64::MAX).await;
         let endpoints =
             tower_reprise::Endpoints::replicas([format!("{url}one"), format!("{url}two")]);
-        let layer = crate::fleet::in_order(exact(), endpoints).with_clock(MockClock::auto());
+        let layer = crate::fleet::in_order(exact().idle_timeout(ms(300)), endpoints);
         let response = reqwest()
             .build()
             .unwrap()

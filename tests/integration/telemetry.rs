@@ -331,7 +331,8 @@ async fn a_grpc_code_is_logged_by_its_name() {
     let steps = [status(200).header("grpc-status", "14")];
     let log = logged(Level::INFO, play(exact(), steps, call)).await;
     assert!(
-        log.contains("rpc.response.status_code=\"UNAVAILABLE\""),
+        log.contains("rpc.response.status_code=\"UNAVAILABLE\"")
+            && log.contains("error.type=UNAVAILABLE"),
         "{log}"
     );
 }
@@ -342,7 +343,7 @@ fn a_resume_and_a_failed_body_are_logged_and_counted() {
     let recorder = metrics_exporter_prometheus::PrometheusBuilder::new().build_recorder();
     let work = async {
         let file = Step::file("SECRET text").break_after(3);
-        let script = script([file.clone(), file, Step::file("other")]);
+        let script = script([file.clone(), file.break_after(6), Step::file("other")]);
         let response = search(exact()).resuming().layer(script).call(get());
         read_all(response.await.unwrap().body_mut()).await;
     };

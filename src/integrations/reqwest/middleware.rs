@@ -12,6 +12,8 @@ use reqwest::{Request, Response};
 use reqwest_middleware::{Error as TheirError, Middleware, Next};
 use tower::Service;
 
+use super::service::Kept;
+use super::setup;
 use crate::http::Inner;
 use crate::layer::{Client, Override, RetryLayer};
 use crate::report::Error;
@@ -27,7 +29,7 @@ type Handling<'a, E> = Pin<Box<dyn Future<Output = Result<Response, E>> + Send +
 impl Middleware for RetryLayer<Client> {
     fn handle<'life0, 'life1, 'life2, 'all>(
         &'life0 self,
-        request: Request,
+        mut request: Request,
         extensions: &'life1 mut Extensions,
         next: Next<'life2>,
     ) -> Handling<'all, TheirError>
@@ -40,9 +42,9 @@ impl Middleware for RetryLayer<Client> {
             let own = extensions.get::<Override>().cloned();
             let shared = Mutex::new(extensions);
             let rest = Rest(next, &shared);
-            let result = (self.wrap(rest, Some(Inner::ReqwestStack), Client::NEW, own))
-                .call(request)
-                .await;
+            let mut service = self.wrap(rest, Some(Inner::ReqwestStack), Client::NEW, own);
+            let begun: (Kept<Client>, _) = service.begin_reqwest(&mut request, |_| setup::UNSEEN);
+            let result = service.start(begun, request).await;
             result.map_err(|error| {
                 lock(&shared).insert(error.report().clone());
                 convert(error)

@@ -5,6 +5,7 @@ mod errors;
 mod middleware;
 mod send;
 mod service;
+mod setup;
 mod wire;
 
 pub(crate) use errors::recognise;

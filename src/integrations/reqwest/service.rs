@@ -7,22 +7,23 @@ use std::task::{Context, Poll};
 use reqwest::{Request, Response};
 use tower::Service;
 
+use super::setup;
 use super::wire::Held;
 use crate::destination::Destination;
 use crate::driver::{ResponseFuture, impl_future, reset};
-use crate::http::{HttpExchange, Inner};
+use crate::http::{ClientSetup, HttpExchange, Inner};
 use crate::layer::{Client, Retry};
 use crate::report::{BoxError, Error};
 use crate::resume::Resuming;
 
-type Kept<P> = HttpExchange<reqwest::Body, P, reqwest::Client>;
+pub(super) type Kept<P> = HttpExchange<reqwest::Body, P, reqwest::Client>;
 
 /// Implements `Service` for a layer with this marker, around a service `S` with the future `F`.
 macro_rules! service {
     ($marker:ty, $($bounds:tt)*) => {
         impl<S, F> Service<Request> for Retry<S, $marker>
         where
-            S: Service<Request, Response = Response, Future = F, Error: Into<BoxError>> + Clone,
+            S: Service<Request, Response = Response, Future = F, Error: Into<BoxError>> + Clone + 'static,
             F: Future<Output = Result<Response, S::Error>>,
             $($bounds)*
         {
@@ -35,7 +36,7 @@ macro_rules! service {
             }
 
             fn call(&mut self, mut request: Request) -> Self::Future {
-                let begun = self.begin_reqwest(&mut request);
+                let begun = self.begin_reqwest(&mut request, |client| setup::of(client));
                 self.start(begun, request)
             }
         }
@@ -58,23 +59,30 @@ service!(Resuming, S: Send + 'static, F: Send + 'static);
 impl<S, P> Retry<S, P> {
     // Lends the request's parts to one of `http`'s type, and takes them back. The conversion back
     // parses the URL again, so it is used only when there are extensions, which need it.
-    fn begin_reqwest<M>(&mut self, request: &mut Request) -> (Kept<M>, Destination) {
+    pub(super) fn begin_reqwest<M>(
+        &mut self,
+        request: &mut Request,
+        setup: fn(&S) -> ClientSetup,
+    ) -> (Kept<M>, Destination) {
         let (headers, body) = (take(request.headers_mut()), request.body_mut().take());
         let (has_body, version) = (body.is_some(), request.version());
         let bare = Request::new(request.method().clone(), request.url().clone());
-        // This fails only for a URL that reqwest will refuse in its turn.
-        let mut lent = http::Request::try_from(replace(request, bare)).unwrap_or_default();
+        // This fails only for a URL that reqwest will refuse, unless a later middleware mends it.
+        let lent = http::Request::try_from(replace(request, bare));
+        let (has_bad_url, mut lent) = (lent.is_err(), lent.unwrap_or_default());
         (*lent.headers_mut(), *lent.body_mut()) = (headers, body.unwrap_or_default());
         let inner = match self.kind {
             Inner::Reqwest => Inner::Reqwest,
             _ => Inner::ReqwestStack,
         };
-        let mut begun: (Kept<M>, _) = self.begin(&mut lent, inner, ());
+        let mut begun: (Kept<M>, _) = self.begin(&mut lent, (inner, ()), setup);
         let (headers, body) = (take(lent.headers_mut()), take(lent.body_mut()));
-        if !lent.extensions().is_empty() || begun.0.has_endpoints() {
+        if has_bad_url {
+            begun.0.note_bad_url(true);
+        } else if !lent.extensions().is_empty() || begun.0.has_endpoints() {
             match lent.try_into() {
                 Ok(changed) => *request = changed,
-                Err(_) => begun.0.refuse("reqwest cannot use the request's URL"),
+                Err(_) => begun.0.note_bad_url(false),
             }
         }
         // A missing body has become an empty stream if that is needed to stop reqwest's resends.

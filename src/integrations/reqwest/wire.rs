@@ -1,5 +1,6 @@
 //! reqwest's responses and bodies, as those of `http`.
 
+use std::any::Any;
 use std::error::Error as StdError;
 use std::mem::{swap, take};
 use std::pin::Pin;
@@ -11,6 +12,7 @@ use http::{HeaderMap, StatusCode};
 use http_body::Body as _;
 use reqwest::{Request, Response, ResponseBuilderExt};
 
+use super::setup;
 use crate::http::{Body, Guard, HttpRoute, Rebuild, Repeat, Reported, ResponseBody, Wire};
 use crate::report::{Report, causes};
 
@@ -64,7 +66,11 @@ impl Wire<reqwest::Body> for Response {
     }
 
     fn source(&self) -> Option<&str> {
-        Some(self.url().path())
+        Some(self.url().as_str())
+    }
+
+    fn never_decodes(service: &dyn Any) -> bool {
+        setup::never_decodes(service)
     }
 }
 
