@@ -129,7 +129,8 @@ fn asked(request: &Request<Body>, len: usize) -> Option<Range<usize>> {
         .unwrap()
         .split_once('-')
         .unwrap();
-    Some(first.parse().unwrap()..last.parse().map_or(len, |last: usize| last + 1))
+    let end = last.parse().map_or(len, |last: usize| last + 1);
+    Some(first.parse().unwrap()..end.min(len))
 }
 
 async fn answer(
