@@ -49,6 +49,14 @@ fn simulate(args: Args) -> Result<String, BoxError> {
     if args.config.is_none() || args.deadline.is_some() {
         policy = policy.deadline(args.deadline);
     }
+    let delays = [
+        args.base.is_some(),
+        args.factor.is_some(),
+        args.max_delay.is_some(),
+    ];
+    if args.config.is_none() && delays.contains(&true) {
+        policy = policy.spread(false);
+    }
     if let Some(attempts) = args.max_attempts {
         policy = policy.max_attempts(attempts);
     }

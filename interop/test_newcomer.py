@@ -25,19 +25,18 @@ def block(language):
 
 
 class BreaksOff(Handler):
-    """Serves `TEXT`. A 200 ends after five bytes, and a 206 has the rest."""
+    """Serves `TEXT`. A 200 ends after five bytes, and a 206 has all of it, since a resume overlaps."""
 
     def do_GET(self) -> None:
         self.server.seen.append(self.headers["range"])
         status = self.server.statuses[len(self.server.seen) - 1]
-        body = TEXT[5:] if status == 206 else TEXT
         self.send_response(status)
-        self.send_header("content-length", len(body))
+        self.send_header("content-length", len(TEXT))
         self.send_header("etag", '"1"')
         if status == 206:
-            self.send_header("content-range", f"bytes 5-{len(TEXT) - 1}/{len(TEXT)}")
+            self.send_header("content-range", f"bytes 0-{len(TEXT) - 1}/{len(TEXT)}")
         self.end_headers()
-        self.wfile.write(body[:5] if status == 200 else body)
+        self.wfile.write(TEXT[:5] if status == 200 else TEXT)
         self.close_connection = status == 200
 
 
@@ -57,7 +56,7 @@ class Newcomer(Case):
         done = self.cargo(source, block("rust").replace("http://localhost:8080", url), "run")
         self.assertIn("success after 2 attempts", done.stdout, done.stderr)
         self.assertEqual(done.stdout.count(TEXT.decode()), 2, done.stderr)
-        self.assertEqual(seen, [None, None, "bytes=5-"] * 2)
+        self.assertEqual(seen, [None, None, "bytes=0-11"] * 2)
 
     def test_the_readme_works_against_the_package(self):
         command = ["cargo", "package", "--quiet", "--no-verify", "--allow-dirty", "--target-dir", self.folder]

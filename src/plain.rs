@@ -7,10 +7,10 @@ use std::task::{Context, Poll, ready};
 use http::Request;
 use http::request::Parts;
 
-use crate::destination::Destination;
-use crate::driver::{Edited, Exchange, Handover, Received, Rest, Route, Unread};
+use crate::destination::Key;
+use crate::driver::{Exchange, Handover, Received, Rest, Route, Unread};
 use crate::http::{Evidence, Libraries, Options, classify_error, reclassify_error};
-use crate::machine::{Classified, Facts, Hook, Sending};
+use crate::machine::{Classified, Facts, Sending};
 use crate::policy::HookFuture;
 use crate::rare::Rare;
 use crate::report::{Answer, Attempt, BoxError, Error, ErrorKind, Protocol, Report, Verdict};
@@ -183,7 +183,6 @@ where
             deadline: own.and_then(|own| own.deadline).or(settings.deadline),
             until: self.route.until,
             protocol: Protocol::Plain,
-            hook: if classifies { Hook::Edits } else { Hook::None },
             repeatable: declared.unwrap_or(classifies && !self.cut_off),
             hedgeable: declared == Some(true) && !C::IS_TYPED,
             ..Facts::default()
@@ -222,13 +221,13 @@ where
         Poll::Ready(())
     }
 
-    fn fail(&mut self, _: u32, result: &mut Classified, _: Destination) {
+    fn fail(&mut self, _: u32, result: &mut Classified, _: Key) {
         self.cut_off = result.cut_off;
     }
 
     /// The policy's hook is meant for HTTP. It gets a blank head, and an edit of that is an error,
     /// since it could not reach the request.
-    fn poll_edit(&mut self, previous: Attempt, cx: &mut Context<'_>) -> Poll<Edited> {
+    fn poll_edit(&mut self, previous: Attempt, cx: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
         const LOST: &str = "the policy's `before_retry` edited an HTTP head, which a plain request \
                             does not have; edit the request in `RetryLayer::before_retry`";
         let hooks = &mut self.extras.0.get_or_insert_default().1;
@@ -251,7 +250,7 @@ where
             self.request = Some(ready!(hook.as_mut().poll(cx))?);
         }
         *hooks = None;
-        Poll::Ready(Ok(None))
+        Poll::Ready(Ok(()))
     }
 
     fn build(&mut self, _: &Sending) -> Option<Req> {

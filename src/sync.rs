@@ -1,7 +1,7 @@
 //! The synchronisation types, named in one place so that the model checker can swap its own in.
 
 use std::sync::PoisonError;
-pub(crate) use std::sync::atomic::{AtomicU16, AtomicU64, Ordering};
+pub(crate) use std::sync::atomic::{AtomicU32, Ordering};
 pub(crate) use std::sync::{Mutex, MutexGuard};
 
 /// Locks `mutex`, poisoned or not: one request's panic must not fail every later request.

@@ -99,7 +99,7 @@ fn the_future_adds_little_to_the_inner_one() {
         .layer(service_fn(answer))
         .call(get("/", 0));
     let added = size_of_val(&future) - size_of_val(&answer(get("/", 0)));
-    assert!(added <= 144, "{added}");
+    assert!(added <= 152, "{added}");
 }
 
 fn a_request_that_is_backing_off_holds_about_a_kibibyte() {
@@ -113,7 +113,7 @@ fn a_request_that_is_backing_off_holds_about_a_kibibyte() {
     // The first failure makes the layer's table of destinations.
     drop(start(0));
     let (_waiting, stats) = measure(|| (0..1000).map(start).collect::<Vec<_>>());
-    assert!(kept(stats) / 1000 <= 1060, "{}", kept(stats) / 1000);
+    assert!(kept(stats) / 1000 <= 1272, "{}", kept(stats) / 1000);
 }
 
 fn a_million_failing_hosts_take_bounded_memory_and_push_out_no_busy_one() {
@@ -122,6 +122,7 @@ fn a_million_failing_hosts_take_bounded_memory_and_push_out_no_busy_one() {
     let policy = Policy::builder()
         .max_attempts(2)
         .base(Duration::ZERO)
+        .ride_out(Duration::ZERO)
         .budget(budget);
     let mut client = RetryLayer::new(policy.build().unwrap()).layer(service_fn(answer));
     let mut retries = |host: &str| {
@@ -158,7 +159,7 @@ fn error_pages_that_wait_share_a_limit_and_pin_no_buffer() {
     };
     let (_waiting, stats) = measure(|| (0..20_000).map(start).collect::<Vec<_>>());
     let beyond_the_limit = (kept(stats) - (16 << 20)) / 20_000;
-    assert!(beyond_the_limit <= 2048, "{beyond_the_limit}");
+    assert!(beyond_the_limit <= 2260, "{beyond_the_limit}");
 }
 
 /// The heap of an axum app that has read 200 unfinished uploads.

@@ -12,7 +12,7 @@ use tower::discover::ServiceList;
 use tower::load::{CompleteOnResponse, PeakEwmaDiscover, PendingRequestsDiscover};
 use tower::util::rng::HasherRng;
 use tower::{Layer, ServiceExt, buffer::Buffer};
-use tower_reprise::{Endpoints, Hedge, Match, Policy, RetryLayer, Routes, Verdict};
+use tower_reprise::{Endpoints, Hedge, Match, Policy, RetryLayer, Routes};
 
 use super::contender::{Backend, Client, Request, Response, TowerPolicy, scored};
 
@@ -32,16 +32,19 @@ pub enum Trouble {
     Slowdown,
     /// One host answers 503 at once, until 60 s.
     Fast503s,
+    /// The same with 400, which is not retried.
+    Fast400s,
     /// Each host answers 500 on a different route.
     OneRouteDies,
 }
 
 impl Trouble {
-    pub const ALL: [(&str, Self); 5] = [
+    pub const ALL: [(&str, Self); 6] = [
         ("black hole", Self::BlackHole),
         ("black hole, GETs", Self::BlackHoleForGets),
         ("slowdown", Self::Slowdown),
         ("fast 503s", Self::Fast503s),
+        ("fast 400s", Self::Fast400s),
         ("one route dies", Self::OneRouteDies),
     ];
 
@@ -50,7 +53,7 @@ impl Trouble {
         match self {
             Self::BlackHole | Self::BlackHoleForGets => (200, 10),
             Self::Slowdown => (200, 20),
-            Self::Fast503s => (500, 90),
+            Self::Fast503s | Self::Fast400s => (500, 90),
             Self::OneRouteDies => (250, 10),
         }
     }
@@ -64,7 +67,8 @@ impl Trouble {
             Self::Slowdown if is_hit(10.0) => (200, 10.0 * crowding),
             Self::Slowdown => (200, 0.06 * crowding),
             Self::Fast503s if is_hit(60.0) => (503, 0.0),
-            Self::Fast503s => (200, 0.12),
+            Self::Fast400s if is_hit(60.0) => (400, 0.02),
+            Self::Fast503s | Self::Fast400s => (200, 0.12),
             Self::OneRouteDies if now >= ONSET && host == path => (500, 0.6),
             _ => (200, 0.6),
         }
@@ -121,14 +125,9 @@ impl Balancer {
 }
 
 fn routes(trouble: Trouble) -> Routes {
-    let unapplied = |status: http::StatusCode, _: &_| {
-        [429, 503]
-            .contains(&status.as_u16())
-            .then_some(Verdict::NotApplied)
-    };
     let hedge = (trouble == Trouble::BlackHoleForGets).then_some(Hedge::Percentile(95.0));
     let policy = Policy::builder()
-        .classify_response(unapplied)
+        .not_applied([429, 503])
         .hedge(hedge)
         .build();
     let policy = policy.expect("a valid policy");
@@ -246,11 +245,7 @@ async fn run(trouble: Trouble, balancer: Balancer, seed: u64) -> Score {
 pub fn score(trouble: Trouble, balancer: Balancer, seeds: &[u64]) -> Score {
     let (mut mean, count) = (Score::default(), seeds.len() as f64);
     for seed in seeds {
-        let mut runtime = tokio::runtime::Builder::new_current_thread();
-        let runtime = runtime.enable_time().start_paused(true).build();
-        let score = runtime
-            .expect("a runtime with no I/O")
-            .block_on(run(trouble, balancer, *seed));
+        let score = super::trial::paused(run(trouble, balancer, *seed));
         mean.succeeded += score.succeeded / count;
         mean.mean += score.mean / count;
         mean.wasted += score.wasted / count;

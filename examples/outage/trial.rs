@@ -1,5 +1,7 @@
 //! Runs a contender through a scenario on tokio's paused clock, and scores it.
 
+use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -56,9 +58,7 @@ pub struct Score {
 
 /// One run, with the requests spread over this many independent `clients`.
 pub fn run(scenario: &Scenario, contender: &Contender, clients: usize, seed: u64) -> Trial {
-    let mut runtime = tokio::runtime::Builder::new_current_thread();
-    let runtime = runtime.enable_time().start_paused(true).build();
-    runtime.expect("a runtime with no I/O").block_on(async {
+    paused(async {
         let mut rng = fastrand::Rng::with_seed(seed);
         let arrivals = scenario.arrivals(&mut rng);
         let start = Instant::now();
@@ -78,7 +78,7 @@ pub fn run(scenario: &Scenario, contender: &Contender, clients: usize, seed: u64
             });
             async move {
                 sleep(Duration::from_millis(millis)).await;
-                Ok(response(status))
+                Ok(response(status, (status == 429).then_some(1)))
             }
         }));
         let client = |_| contender.client(backend.clone(), rng.u64(..));
@@ -116,11 +116,37 @@ pub fn run(scenario: &Scenario, contender: &Contender, clients: usize, seed: u64
     })
 }
 
-fn response(status: u16) -> Response {
-    let mut response = http::Response::builder().status(status);
-    if status == 429 {
-        response = response.header("retry-after", "1");
-    }
+pub fn paused<T>(work: impl Future<Output = T>) -> T {
+    let mut runtime = tokio::runtime::Builder::new_current_thread();
+    let runtime = runtime.enable_time().start_paused(true).build();
+    runtime.expect("a runtime with no I/O").block_on(work)
+}
+
+/// The result of `work` for each seed, in their order.
+pub fn on_all_cores<T: Send>(seeds: Range<u64>, work: impl Fn(u64) -> T + Sync) -> Vec<T> {
+    let (seeds, results) = (Mutex::new(seeds), Mutex::new(BTreeMap::new()));
+    let next = || seeds.lock().expect("no holder panics").next();
+    let run = || {
+        for (seed, result) in std::iter::from_fn(next).map(|seed| (seed, work(seed))) {
+            results
+                .lock()
+                .expect("no holder panics")
+                .insert(seed, result);
+        }
+    };
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    std::thread::scope(|threads| (0..cores).for_each(|_| drop(threads.spawn(run))));
+    results
+        .into_inner()
+        .expect("no holder panics")
+        .into_values()
+        .collect()
+}
+
+pub fn response(status: u16, retry_after: Option<u64>) -> Response {
+    let response = http::Response::builder().status(status);
+    let response =
+        (retry_after.into_iter()).fold(response, |head, wait| head.header("retry-after", wait));
     response.body(String::new()).expect("a valid response")
 }
 

@@ -4,7 +4,9 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use super::value::{Keys, Setting, Value};
-use crate::policy::{Budget, BuildError, Hedge, Jitter, PolicyBuilder as Builder, Statuses};
+use crate::policy::{
+    Budget, BuildError, Hedge, Jitter, PolicyBuilder as Builder, RESUME_AFTER, Settings, Statuses,
+};
 use crate::report::GRPC_CODE_NAMES;
 
 /// `inherited`, changed by the policy's keys in `keys`.
@@ -14,17 +16,37 @@ pub(crate) fn read(mut b: Builder, keys: &mut Keys<'_>) -> Result<Builder, Build
         b = backoff(b, &setting)?;
     }
     b = keys.apply("ride_out", b, Setting::duration, Builder::ride_out)?;
-    b = keys.apply("deadline", b, time_limit, Builder::deadline)?;
+    if let Some(setting) = keys.take("deadline") {
+        b.settings.written.deadline = setting.or_auto(time_limit)?;
+    }
     b = keys.apply("attempt_timeout", b, time_limit, Builder::attempt_timeout)?;
     b = keys.apply("total_timeout", b, time_limit, Builder::total_timeout)?;
-    b = keys.apply("idle_timeout", b, time_limit, Builder::idle_timeout)?;
+    if let Some(setting) = keys.take("idle_timeout") {
+        let limit = setting.or_auto(time_limit)?;
+        (b.settings.idle_timeout, b.settings.resume_after) =
+            (limit.flatten(), limit.is_none().then_some(RESUME_AFTER));
+    }
     b = keys.apply("resume", b, Setting::flag, Builder::resume)?;
     b = keys.apply("statuses", b, statuses, Builder::statuses)?;
+    b = keys.apply("not_applied", b, statuses, Builder::not_applied)?;
+    b = keys.apply("elsewhere", b, statuses, Builder::elsewhere)?;
     b = keys.apply("grpc_codes", b, |s| s.each(grpc_code), Builder::grpc_codes)?;
-    b = keys.apply("idempotent", b, Setting::flag, Builder::idempotent)?;
-    b = keys.apply("trust_keys", b, Setting::flag, Builder::trust_keys)?;
+    let Settings {
+        idempotent,
+        trust_keys,
+        sends_once,
+        ..
+    } = &mut b.settings;
+    for (key, flag) in [
+        ("idempotent", idempotent),
+        ("trust_keys", trust_keys),
+        ("sends_once", sends_once),
+    ] {
+        *flag = keys
+            .take(key)
+            .map_or(Ok(*flag), |setting| setting.or_auto(Setting::flag))?;
+    }
     b = keys.apply("generate_key", b, Setting::flag, Builder::generate_key)?;
-    b = keys.apply("sends_once", b, Setting::flag, Builder::sends_once)?;
     b = keys.apply("replay_limit", b, Setting::size, Builder::replay_limit)?;
     let buffer = |setting: &Setting<'_>| setting.or_none(Setting::size);
     b = keys.apply("buffer_responses", b, buffer, Builder::buffer_responses)?;
@@ -45,7 +67,12 @@ fn backoff(mut b: Builder, setting: &Setting<'_>) -> Result<Builder, BuildError>
     let mut keys = setting.table("write it as { base = \"200ms\", factor = 2 }")?;
     b = keys.apply("base", b, Setting::duration, Builder::base)?;
     b = keys.apply("factor", b, Setting::number, Builder::factor)?;
-    b = keys.apply("cap", b, Setting::duration, Builder::cap)?;
+    if let Some(setting) = keys.take("cap") {
+        b.settings.backoff.cap = setting.or_auto(Setting::duration)?;
+    }
+    if let Some(setting) = keys.take("spread") {
+        b.settings.written.spread = setting.or_auto(Setting::flag)?;
+    }
     b = keys.apply("jitter", b, jitter, Builder::jitter)?;
     keys.finish().map(|()| b)
 }

@@ -193,6 +193,14 @@ impl<'a> Setting<'a> {
         (self.word() != "none").then(|| read(self)).transpose()
     }
 
+    /// `None` for `"auto"`, and otherwise what `read` makes of it.
+    pub(crate) fn or_auto<T>(
+        &self,
+        read: impl FnOnce(&Self) -> Result<T, BuildError>,
+    ) -> Result<Option<T>, BuildError> {
+        (self.word() != "auto").then(|| read(self)).transpose()
+    }
+
     pub(crate) fn list(&self, fix: &str) -> Result<Vec<Self>, BuildError> {
         let Value::List(items) = self.value else {
             return Err(self.refuse(format_args!("expected a list; {fix}")));

@@ -1,20 +1,34 @@
 use std::hash::BuildHasher;
 
 use foldhash::fast::FixedState;
+use http::uri::{Authority, Scheme};
 
-use crate::policy::Budget;
+/// A hash of a destination's name, so that no name is stored or allocated.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub(crate) struct Key(u64);
 
-/// Whose bucket a request draws on: a hash of the name, so that nothing is stored or allocated.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Destination(u64);
+/// Whose request it is: where it is addressed to, and the hash of its own budget key.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Account {
+    pub origin: Key,
+    pub tenant: Option<u64>,
+}
 
-impl Destination {
-    /// A URI's authority, whatever its letter case.
+impl Key {
+    /// A scheme, a host and a port, however they are written.
     #[inline]
-    pub(crate) fn authority(authority: &str) -> Self {
+    pub(crate) fn origin(scheme: Option<&Scheme>, authority: &Authority) -> Self {
         // The bit that sets case. The other bytes it merges are not both legal in an authority.
         const LOWER: u64 = u64::from_ne_bytes([0x20; 8]);
-        let bytes = authority.as_bytes();
+        let (is_secure, mut bytes) = (
+            scheme == Some(&Scheme::HTTPS),
+            authority.as_str().as_bytes(),
+        );
+        if bytes.contains(&b'@') {
+            bytes = bytes.rsplit(|byte| *byte == b'@').next().unwrap_or(bytes);
+        }
+        let usual_port: &[u8] = if is_secure { b":443" } else { b":80" };
+        let bytes = bytes.strip_suffix(usual_port).unwrap_or(bytes);
         let mix = |hash: u64, word: u64| FixedState::default().hash_one((hash, word | LOWER));
         let tail = match bytes.last_chunk::<8>() {
             Some(word) => u64::from_ne_bytes(*word),
@@ -22,44 +36,21 @@ impl Destination {
         };
         let (words, _) = bytes.as_chunks::<8>();
         let words = words.iter().copied().map(u64::from_ne_bytes);
-        Self(words.fold(mix(bytes.len() as u64, tail), mix))
+        Self(words.fold(
+            mix((bytes.len() as u64) << 1 | u64::from(is_secure), tail),
+            mix,
+        ))
     }
 
-    /// A route, by the text of what it matches, so that its bucket survives a reload.
-    pub(crate) fn route(description: &str) -> Self {
-        Self(FixedState::default().hash_one(description))
+    /// The part of this destination that `name` stands for: a route, an endpoint or a tenant.
+    pub(crate) fn and(self, name: impl std::hash::Hash) -> Self {
+        Self(FixedState::default().hash_one((self.0, name)))
     }
 
-    /// The endpoint of this route that has this URL.
-    pub(crate) fn at(self, url: &str) -> Self {
-        Self(FixedState::default().hash_one((self.0, url)))
-    }
-
-    /// The share of this destination that a request's own budget key names.
-    pub(crate) fn keyed(self, key: Option<u64>) -> Self {
-        key.map_or(self, |key| {
-            Self(FixedState::default().hash_one((self.0, key)))
-        })
-    }
-
-    /// Stands for one set of budget settings. That of the defaults leaves a destination as it is.
-    pub(super) fn variant(budget: Budget) -> u64 {
-        let hash = |b: Budget| {
-            let rates = [b.per_answer, b.per_second].map(f64::to_bits);
-            let set = (b.tokens_is_set, b.per_second_is_set, b.patience_is_set);
-            FixedState::default().hash_one((b.tokens, rates, b.patience, b.max_waiters, set))
-        };
-        hash(budget) ^ hash(Budget::default())
-    }
-
+    /// This destination's share for a `tenant`, under the budget settings that `variant` stands for.
     #[inline]
-    pub(super) fn under(self, variant: u64) -> Self {
-        Self(self.0 ^ variant)
-    }
-
-    #[inline]
-    pub(super) fn bits(self) -> u64 {
-        self.0
+    pub(super) fn share(self, tenant: Option<u64>, variant: Self) -> Self {
+        Self(tenant.map_or(self, |tenant| self.and(tenant)).0 ^ variant.0)
     }
 
     /// Its place in a table of `len` slots.

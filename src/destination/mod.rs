@@ -1,24 +1,22 @@
-//! What is known of each destination: its budget and its cooldown. Time is passed in.
+//! What is known of each destination, and who may send to it now. Time is passed in.
 //!
-//! An attempt asks [`Ledger::admit`] before it starts, and tells [`Ledger::record`] how it ended.
-//! If its route has endpoints, a [`Pool`] first says which of them is its destination.
+//! An attempt asks [`Gate::admit`] before it starts, and tells [`Gate::record`] how it ended.
+//! `docs/outages.md` and `docs/endpoints.md` have the rules.
 
-mod bucket;
-mod failures;
+mod balance;
+mod endpoint;
+mod gate;
 mod health;
 mod key;
-mod ledger;
+mod line;
 mod message;
-mod pool;
-mod standing;
-mod streak;
+mod pace;
+mod state;
 mod table;
-mod tally;
 mod tokens;
 
-pub(crate) use key::Destination;
-pub(crate) use ledger::{Ledger, Permit};
-pub(crate) use message::{Admission, Ask, Ending, Retry, Waits};
-pub(crate) use pool::{Pool, Standings};
-pub(crate) use standing::{Harm, Look, Sign, Visit};
-pub(crate) use table::Table;
+pub(crate) use balance::{Candidate, FirstAsk, KnownEndpoints, Pool};
+pub(crate) use gate::{Gate, Permit};
+pub(crate) use key::{Account, Key};
+pub(crate) use message::{Admission, Ask, Ending, Harm, Kind, Place, Sign, Waits};
+pub(crate) use table::Destinations;

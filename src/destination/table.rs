@@ -1,130 +1,155 @@
-//! Stores the buckets of the destinations that are in trouble. The others are full, and take no room.
+//! Stores the destinations that have been in trouble lately. The others take no room and no lock.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 use std::task::Waker;
 use std::time::Instant;
 
-use super::bucket::Bucket;
-use super::key::Destination;
-use super::tally::Tally;
+use super::key::Key;
+use super::state::Destination;
 use crate::policy::Budget;
-use crate::sync::{AtomicU16, Mutex, Ordering, lock};
+use crate::sync::{AtomicU32, Mutex, Ordering, lock};
+use crate::time::Clock;
 
-pub(crate) struct Table {
-    /// How many buckets fall in each slot, written under the lock. A zero lets a healthy answer
-    /// skip the lock. A stale zero only loses one gain, in the instant that the bucket is made.
-    counts: OnceLock<Box<[AtomicU16]>>,
-    pub(super) tally: Tally,
+/// What a destination adds to its slot's count, and what it adds on top while it watches first attempts.
+const KNOWN: u32 = 1;
+const WATCHING: u32 = 1 << 16;
+
+pub(crate) struct Destinations {
+    /// Written under the lock, and read without it. A stale zero only loses one answer, in the
+    /// instant that its destination is added.
+    counts: OnceLock<Box<[AtomicU32]>>,
     locked: Mutex<Locked>,
     limit: usize,
+    /// For a permit that is dropped. All other callers pass the time in.
+    pub(super) clock: Arc<dyn Clock>,
 }
 
 struct Locked {
-    buckets: HashMap<Destination, Box<Bucket>>,
+    known: HashMap<Key, Box<Destination>>,
     sweep_at: usize,
 }
 
-impl Table {
-    /// A table of at most `limit` buckets, not counting those that have waiters.
-    pub(crate) fn new(limit: usize) -> Self {
+impl Destinations {
+    /// A table of at most `limit` destinations, not counting those that are in use.
+    pub(crate) fn new(limit: usize, clock: Arc<dyn Clock>) -> Self {
+        let (known, sweep_at) = (HashMap::new(), limit);
         Self {
             counts: OnceLock::new(),
-            tally: Tally::new(),
-            locked: Mutex::new(Locked {
-                buckets: HashMap::new(),
-                sweep_at: limit,
-            }),
+            locked: Mutex::new(Locked { known, sweep_at }),
             limit,
+            clock,
         }
     }
 
-    /// False if `key` has no bucket. Takes no lock.
+    /// False if `key` has no entry. Takes no lock.
     #[inline]
-    pub(super) fn may_hold(&self, key: Destination) -> bool {
-        (self.counts.get())
-            .is_some_and(|counts| counts[key.slot(counts.len())].load(Ordering::Relaxed) != 0)
+    pub(super) fn may_know(&self, key: Key) -> bool {
+        self.load(key) != 0
     }
 
-    /// Runs `act` on the bucket of `key`. If there is none, it is a `new` one with this budget, or `act` does not
-    /// run. Without `now`, no time passes for the bucket.
+    /// False if it does not watch first attempts. Takes no lock.
+    #[inline]
+    pub(super) fn may_watch(&self, key: Key) -> bool {
+        self.load(key) >= WATCHING
+    }
+
+    /// Runs `act` on the destination of `key`. If there is none, it is a `new` one with this budget,
+    /// or `act` does not run.
     pub(super) fn visit<T>(
         &self,
-        key: Destination,
+        key: Key,
         new: Option<Budget>,
-        now: Option<Instant>,
-        act: impl FnOnce(&mut Bucket) -> T,
+        now: Instant,
+        act: impl FnOnce(&mut Destination) -> T,
     ) -> Option<T> {
-        if new.is_none() && !self.may_hold(key) {
+        if new.is_none() && !self.may_know(key) {
             return None;
         }
         let (mut locked, mut wake) = (lock(&self.locked), Vec::new());
-        if let Some(now) = now.filter(|_| locked.buckets.len() >= locked.sweep_at) {
+        if locked.known.len() >= locked.sweep_at {
             self.sweep(&mut locked, now, &mut wake);
         }
-        let entry = match locked.buckets.entry(key) {
-            Entry::Occupied(entry) => Some(entry),
-            Entry::Vacant(entry) => new.zip(now).map(|(budget, now)| {
-                self.count(key).fetch_add(1, Ordering::Relaxed);
-                entry.insert_entry(Box::new(Bucket::new(budget, now)))
-            }),
-        };
-        let result = entry.map(|mut entry| {
-            let bucket = entry.get_mut();
-            bucket.uses = bucket.uses.saturating_add(1);
-            self.collect(key, bucket);
-            now.inspect(|now| bucket.advance(*now));
-            let result = act(bucket);
-            bucket.serve();
-            wake.append(&mut bucket.wake);
-            if bucket.is_blank() {
-                entry.remove();
-                self.count(key).fetch_sub(1, Ordering::Relaxed);
-            } else if let room @ 1.. = bucket.room_for_answers()
-                && self.tally.open(key, room)
-            {
-                bucket.tallied = room;
+        let (mut entry, before) = match locked.known.entry(key) {
+            Entry::Occupied(entry) => {
+                let before = weight(entry.get());
+                (entry, before)
             }
-            result
-        });
+            Entry::Vacant(entry) => (entry.insert_entry(Box::new(Destination::new(new?, now))), 0),
+        };
+        let destination = entry.get_mut();
+        destination.advance(now);
+        destination.serve();
+        let result = act(destination);
+        destination.serve();
+        wake.append(&mut destination.line.wake);
+        let after = if destination.is_blank() {
+            0
+        } else {
+            weight(destination)
+        };
+        if after == 0 {
+            entry.remove();
+        }
+        self.recount(key, before, after);
         // Waking or dropping a waker can run a task's destructor, which may come back here.
         drop(locked);
         wake.into_iter().for_each(Waker::wake);
-        result
+        Some(result)
     }
 
-    /// Forgets the buckets that have refilled, then the least used, to free a quarter of the room.
+    /// Forgets the destinations that are blank, and then those worth least, to free a quarter of the room.
     fn sweep(&self, locked: &mut Locked, now: Instant, wake: &mut Vec<Waker>) {
-        let mut ranked = Vec::with_capacity(locked.buckets.len());
-        for (key, bucket) in &mut locked.buckets {
-            self.collect(*key, bucket);
-            bucket.advance(now);
-            wake.append(&mut bucket.wake);
-            ranked.extend((bucket.rank()).map(|rank| ((!bucket.is_blank(), rank), *key)));
-            bucket.uses /= 2;
+        let mut ranked = Vec::with_capacity(locked.known.len());
+        for (key, destination) in &mut locked.known {
+            let before = weight(destination);
+            destination.advance(now);
+            self.recount(*key, before, weight(destination));
+            wake.append(&mut destination.line.wake);
+            ranked.extend(
+                (destination.worth()).map(|worth| ((!destination.is_blank(), worth), *key)),
+            );
         }
         ranked.sort_unstable_by_key(|(rank, _)| *rank);
         let room = self.limit.div_ceil(4);
         let blank = ranked.partition_point(|((used, _), _)| !used);
         let excess = (ranked.len() + room).saturating_sub(self.limit);
         for (_, key) in ranked.iter().take(blank.max(excess)) {
-            locked.buckets.remove(key);
-            self.count(*key).fetch_sub(1, Ordering::Relaxed);
+            self.recount(
+                *key,
+                locked
+                    .known
+                    .remove(key)
+                    .map_or(0, |forgotten| weight(&forgotten)),
+                0,
+            );
         }
-        locked.sweep_at = self.limit.max(locked.buckets.len() + room);
+        locked.sweep_at = self.limit.max(locked.known.len() + room);
     }
 
-    /// Gives `bucket` the answers that were counted without the lock.
-    fn collect(&self, key: Destination, bucket: &mut Bucket) {
-        if let room @ 1.. = std::mem::take(&mut bucket.tallied) {
-            bucket.note_answers(room - self.tally.close(key));
-        }
+    #[inline]
+    fn load(&self, key: Key) -> u32 {
+        (self.counts.get()).map_or(0, |counts| {
+            counts[key.slot(counts.len())].load(Ordering::Relaxed)
+        })
     }
 
-    fn count(&self, key: Destination) -> &AtomicU16 {
-        let zeroes = || (0..self.limit * 2).map(|_| AtomicU16::new(0)).collect();
-        let counts = self.counts.get_or_init(zeroes);
-        &counts[key.slot(counts.len())]
+    fn recount(&self, key: Key, before: u32, after: u32) {
+        if before != after {
+            let counts = self
+                .counts
+                .get_or_init(|| (0..self.limit * 2).map(|_| AtomicU32::new(0)).collect());
+            counts[key.slot(counts.len())].fetch_add(after.wrapping_sub(before), Ordering::Relaxed);
+        }
     }
+}
+
+fn weight(destination: &Destination) -> u32 {
+    KNOWN
+        + if destination.is_watching() {
+            WATCHING
+        } else {
+            0
+        }
 }

@@ -11,17 +11,17 @@ use super::exchange::{Abort, Exchange, Received, Rest, Unread};
 use super::retries::Retries;
 use super::route::Route;
 use super::steps::{Loop, Trial, reset};
-use super::trip::Trip;
-use crate::destination::Destination;
+use crate::destination::{Account, Place};
 use crate::machine::{Classified, Shortfall};
-use crate::report::{Attempt, BoxError, Error, ErrorKind, EventKind, Report, Role, StopReason};
+use crate::report::{Attempt, BoxError, Error, ErrorKind, EventKind, Report, StopReason};
 
 /// `S` is the inner service and `F` its future, `X` keeps the request, and `T` is a response.
 pub(crate) struct Continuation<S, F, X, T> {
     pub exchange: X,
     service: Option<S>,
-    /// The report of the response that was handed over, and where it came from.
-    origin: (Report, Destination),
+    /// The report of the response that was handed over.
+    report: Report,
+    account: Account,
     /// Made when the body first falls short.
     later: Option<Later<F, T>>,
 }
@@ -32,27 +32,23 @@ struct Later<F, T> {
     trial: Option<Trial>,
     /// When the latest response was handed to the body.
     handed_over: Instant,
-    /// The attempt whose response gave the last bytes, and where that came from.
-    delivering: (Attempt, Destination),
     /// Why the last round found no response. Until one has ended, the reason is that none can run.
     failure: Abort,
 }
 
 impl<F, T> Later<F, T> {
-    fn new<Res, E>(
-        exchange: &impl Exchange<Res, E>,
-        (report, from): &(Report, Destination),
-        now: Instant,
-    ) -> Self {
-        let mut own = Retries::new(exchange.route(), *from, &exchange.facts(), now);
-        own.machine.continue_from(report);
+    fn new<Res, E>(exchange: &impl Exchange<Res, E>, report: &Report, account: Account) -> Self {
+        let (route, now) = (exchange.route(), exchange.route().now());
+        let mut own = Retries::new(exchange, (account, Place::default()), now);
+        let place =
+            |attempt: &Attempt| Some(route.gate.pool.as_ref()?.place(attempt.endpoint_index()?));
+        own.machine
+            .continue_from(report, |attempt| place(attempt).unwrap_or_default());
         own.told_finished = true;
-        let first = report.decisive().copied();
         Self {
             own,
             trial: None,
             handed_over: now,
-            delivering: (first.unwrap_or(Attempt::begun(1, Role::First)), *from),
             failure: (StopReason::NotResumable, None),
         }
     }
@@ -61,8 +57,13 @@ impl<F, T> Later<F, T> {
     fn confirm(&mut self, progress: bool) {
         if let Some((permit, mut ending)) = self.trial.take() {
             ending.repays = self.own.machine.failed_resumes() * u32::from(progress);
-            let (route, from) = (&self.own.route, self.own.machine.destination());
-            route.ledger.record(from, permit, ending, route.now());
+            let own = &self.own;
+            own.route.record(
+                (own.account, own.machine.place()),
+                permit,
+                ending,
+                own.route.now(),
+            );
         }
     }
 }
@@ -85,7 +86,8 @@ where
         Self {
             exchange,
             service: rest.service.take(),
-            origin: (report, rest.from),
+            report,
+            account: rest.account,
             later: None,
         }
     }
@@ -116,104 +118,83 @@ where
     /// Goes on after the body has fallen short, having made `progress` or not. [`poll`](Self::poll)
     /// then gives the next response.
     pub(crate) fn fall_short(&mut self, why: Shortfall, error: Option<BoxError>, progress: bool) {
-        let (now, broke) = (self.route().now(), matches!(why, Shortfall::Broke(_)));
-        let later = self.later(now);
+        let (now, account, later) = (self.route().now(), self.account, self.later());
         match why {
             Shortfall::Broke(result) if result.verdict.is_transient() => {
-                (later.own.route).note_break(later.own.machine.previous());
+                (later.own.route).note_break(later.own.machine.previous(), account.origin);
             }
             _ => later.confirm(false),
         }
         let held = now.saturating_duration_since(later.handed_over);
         let permit = later.trial.take().map(|(permit, _)| permit);
-        let Some((number, result)) = later.own.machine.on_shortfall(now, why, (held, progress))
-        else {
-            return;
-        };
-        self.with_loop(|parts| {
-            let (from, ending) = parts.take_result(number, error.map(Err), result);
-            if broke {
-                (parts.own.route.ledger).record(from, permit.unwrap_or_default(), ending, now);
-            }
-        });
+        if let Some((number, result)) = later.own.machine.on_shortfall(now, why, (held, progress)) {
+            self.with_loop(|parts| {
+                let (place, ending) = parts.take_result(number, error.map(Err), result);
+                if let Shortfall::Broke(_) = why {
+                    (parts.own.route).record(
+                        (account, place),
+                        permit.unwrap_or_default(),
+                        ending,
+                        now,
+                    );
+                }
+            });
+        }
     }
 
-    /// The next response that is a success and its attempt's number, or `None` if there will be none.
-    pub(crate) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Option<(T, u32)>> {
+    /// The next response that is a success, with its attempt, or `None` if there will be none.
+    pub(crate) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Option<(T, Attempt)>> {
         let now = self.route().now();
-        self.later(now).own.machine.on_read(now);
+        self.later().own.machine.on_read(now);
         let (reason, cause) = ready!(self.with_loop(|parts| parts.poll(cx)));
         let later = self.end_round();
-        let own = &mut later.own;
-        Poll::Ready(match cause.map(Err).or(own.kept.take()) {
-            Some(Ok(response)) if reason == StopReason::Succeeded => {
-                Some((response, own.machine.previous().map_or(0, |won| won.number)))
-            }
-            failure => {
-                later.failure = (reason, failure.and_then(Result::err));
-                None
-            }
-        })
+        Poll::Ready(
+            match (
+                cause.map(Err).or(later.own.kept.take()),
+                later.own.machine.previous(),
+            ) {
+                (Some(Ok(response)), Some(won)) if reason == StopReason::Succeeded => {
+                    Some((response, *won))
+                }
+                (failure, _) => {
+                    later.failure = (reason, failure.and_then(Result::err));
+                    None
+                }
+            },
+        )
     }
 
     /// Stops asking, and makes the response that gave the last bytes the latest again.
     pub(crate) fn go_back(&mut self) {
         let later = self.end_round();
         later.confirm(false);
-        let ((attempt, from), now) = (later.delivering, later.handed_over);
         later.own.kept = None;
-        later.own.machine.go_back_to(attempt, from, now);
-        if let Some((trip, index)) = self.exchange.trip().zip(attempt.endpoint_index()) {
-            trip.next = index;
-        }
+        later.own.machine.go_back(later.handed_over);
+    }
+
+    /// Makes the latest response the one to go back to.
+    pub(crate) fn take_over(&mut self) {
+        self.later().own.machine.on_taken_over();
     }
 
     /// The error that ends the body.
     pub(crate) fn into_error(mut self) -> Error {
         let later = self.end_round();
-        let (reason, cause) = (later.failure.0, later.failure.1.take());
-        let cause = cause.or(later.own.kept.take().and_then(Result::err));
-        let report = later.own.report(reason);
+        let cause = (later.failure.1.take()).or(later.own.kept.take().and_then(Result::err));
+        let report = later.own.report(later.failure.0);
         self.route()
             .emit(self.exchange.target(), EventKind::BodyFailed(&report));
         Error::new(report, cause)
     }
 
-    fn end_round(&mut self) -> &mut Later<F, T> {
-        self.with_loop(|parts| {
-            parts.own.drop_attempts(parts.exchange.target());
-            (parts.own.retrying, parts.own.timer, parts.own.drain_timer) = Default::default();
-        });
-        self.exchange.call_off();
-        self.exchange.trip().map(Trip::end_all);
-        self.service.as_mut().map(reset);
-        let now = self.route().now();
-        let later = self.later(now);
-        later.handed_over = now;
-        later
-    }
-
     /// Notes that the latest response continues a body of which so much was `delivered`.
     pub(crate) fn note_resumed(&mut self, delivered: u64) {
-        let Some(Later { own, .. }) = &mut self.later else {
-            return;
-        };
-        own.machine.on_resumed();
-        if let Some(attempt) = own.machine.previous() {
-            let resumed = EventKind::Resumed { attempt, delivered };
-            own.route.emit(self.exchange.target(), resumed);
-        }
-    }
-
-    /// Makes the latest response the one to go back to.
-    pub(crate) fn take_over(&mut self) {
-        if let Some(Later {
-            own, delivering, ..
-        }) = &mut self.later
-            && let Some(attempt) = own.machine.previous()
-        {
-            *delivering = (*attempt, own.machine.destination());
-        }
+        self.with_loop(|Loop { own, exchange, .. }| {
+            own.machine.on_resumed();
+            let resumed = |attempt| EventKind::Resumed { attempt, delivered };
+            (own.machine.previous())
+                .map(|attempt| own.route.emit(exchange.target(), resumed(attempt)));
+        });
     }
 
     /// The report of a body that has fallen short and has not failed.
@@ -221,14 +202,26 @@ where
         Some(self.later.as_ref()?.own.report(StopReason::Succeeded))
     }
 
-    fn later(&mut self, now: Instant) -> &mut Later<F, T> {
-        (self.later).get_or_insert_with(|| Later::new(&self.exchange, &self.origin, now))
+    fn end_round(&mut self) -> &mut Later<F, T> {
+        self.with_loop(|Loop { own, exchange, .. }| {
+            own.drop_attempts(exchange.target());
+            (own.retrying, own.timer, own.drain_timer) = Default::default();
+        });
+        self.exchange.call_off();
+        self.service.as_mut().map(reset);
+        let (now, later) = (self.route().now(), self.later());
+        later.handed_over = now;
+        later
+    }
+
+    fn later(&mut self) -> &mut Later<F, T> {
+        (self.later).get_or_insert_with(|| Later::new(&self.exchange, &self.report, self.account))
     }
 
     fn with_loop<R>(&mut self, act: impl FnOnce(&mut Loop<'_, S, F, X, T>) -> R) -> R {
         let now = self.route().now();
-        let later =
-            (self.later).get_or_insert_with(|| Later::new(&self.exchange, &self.origin, now));
+        let later = (self.later)
+            .get_or_insert_with(|| Later::new(&self.exchange, &self.report, self.account));
         act(&mut Loop {
             own: &mut later.own,
             first: pin!(None),

@@ -5,8 +5,7 @@ use std::task::{Context, Poll};
 use std::time::Instant;
 
 use super::route::Route;
-use super::trip::Trip;
-use crate::destination::Destination;
+use crate::destination::{Account, Key};
 use crate::machine::{Classified, Facts, Sending};
 use crate::report::{Attempt, BoxError, Error, Report, Role, StopReason, Target};
 
@@ -31,15 +30,9 @@ pub(crate) trait Exchange<Res, E> {
         Target::default()
     }
 
-    /// Whether the first attempt may go out now. If the route has endpoints, this changes where `to`.
-    #[inline(always)]
-    fn admit_first(&mut self, to: &mut Destination) -> bool {
-        self.route().admits_first(*to)
-    }
-
-    /// The request's way through its route's endpoints, if there are any.
-    fn trip(&mut self) -> Option<&mut Trip> {
-        None
+    /// The endpoints that cannot take the request, each with its index and the cause.
+    fn unfit(&self) -> &[(usize, String)] {
+        &[]
     }
 
     /// Notes that an attempt's future is pending.
@@ -64,7 +57,7 @@ pub(crate) trait Exchange<Res, E> {
     ) -> Poll<()>;
 
     /// Notes that attempt `number` has failed, and corrects `result` if it knows better.
-    fn fail(&mut self, _number: u32, _result: &mut Classified, _to: Destination) {}
+    fn fail(&mut self, _number: u32, _result: &mut Classified, _to: Key) {}
 
     /// Frees what the failed attempts hold while the request waits, and is ready when that is done.
     /// `kept` is the response that the caller may yet get. With `force`, it does not wait for them.
@@ -77,8 +70,8 @@ pub(crate) trait Exchange<Res, E> {
         Poll::Ready(())
     }
 
-    /// Runs the user's hook. Gives the request's new destination, if the hook can change that.
-    fn poll_edit(&mut self, previous: Attempt, _: &mut Context<'_>) -> Poll<Edited>;
+    /// Runs the user's hook, if there is one.
+    fn poll_edit(&mut self, previous: Attempt, _: &mut Context<'_>) -> Poll<Result<(), BoxError>>;
 
     /// Secures the body for an attempt.
     fn claim(&mut self, _number: u32, _role: Role) -> Result<(), Abort> {
@@ -112,13 +105,10 @@ pub(crate) trait Handover<S, Res, T> {
 /// What a request needs beside its exchange, if it is to go on after its response was handed over.
 pub(crate) struct Rest<'a, S> {
     pub service: &'a mut Option<S>,
-    /// Where the response came from.
-    pub from: Destination,
+    pub account: Account,
     /// When a first-try success began.
     pub began: Option<Instant>,
 }
-
-pub(crate) type Edited = Result<Option<Destination>, BoxError>;
 
 /// Why the next attempt cannot be made, and the error that then takes the last result's place.
 pub(crate) type Abort = (StopReason, Option<BoxError>);

@@ -8,8 +8,8 @@ use tower::Service;
 use super::exchange::{Exchange, Handover, Received, Rest, Unread};
 use super::nesting::Inside;
 use super::retries::{Retries, Stage};
+use super::start::{More, Start};
 use super::steps::Loop;
-use crate::destination::Destination;
 use crate::report::{BoxError, Error, Report, Verdict};
 use crate::time::{Sleep, SleepKind, after, earlier};
 
@@ -24,7 +24,7 @@ pin_project! {
         first: Option<F>,
         service: Option<S>,
         exchange: X,
-        destination: Destination,
+        start: Start,
         state: State<F, T>,
     }
 }
@@ -48,12 +48,12 @@ struct Watch {
 impl<S, F, X, T> ResponseFuture<S, F, X, T> {
     /// It has the `first` attempt unless a cooldown holds that back, and a `service` if others may follow.
     #[inline(always)]
-    pub(crate) fn new(exchange: X, to: Destination, first: Option<F>, service: Option<S>) -> Self {
+    pub(crate) fn new(exchange: X, start: Start, first: Option<F>, service: Option<S>) -> Self {
         Self {
             first,
             service,
             exchange,
-            destination: to,
+            start,
             state: State::First(Watch::default()),
         }
     }
@@ -99,7 +99,9 @@ where
         }
         let Poll::Ready(result) = watch.inside.watch(|| first.poll(cx)) else {
             exchange.note_pending();
-            if !route(exchange).interrupts || Self::poll_timer(watch, exchange, cx).is_pending() {
+            if !route(exchange).interrupts
+                || Self::poll_timer(watch, exchange, this.start, cx).is_pending()
+            {
                 return Poll::Pending;
             }
             return rebuilt(self.drive_retries(Some(Stage::First), reset, report, cx));
@@ -109,11 +111,11 @@ where
         let (look, unread) = exchange.classify(&result);
         match result {
             Ok(response) if look.verdict == Verdict::Success && unread == Unread::Nothing => {
-                let (to, report) = (*this.destination, report.filter(|_| X::REPORTS_SUCCESS));
-                route(exchange).succeed_at_once(to, look.answer, watch.began, report);
+                let report = report.filter(|_| X::REPORTS_SUCCESS);
+                route(exchange).succeed_at_once(this.start, look.answer, watch.began, report);
                 let rest = Rest {
                     service: this.service,
-                    from: to,
+                    account: this.start.account(),
                     began: watch.began,
                 };
                 let response = exchange.pass(response, rest);
@@ -128,13 +130,18 @@ where
     }
 
     /// Ready when the first attempt has stalled or timed out, or is due to be hedged.
-    fn poll_timer(watch: &mut Watch, exchange: &mut X, cx: &mut Context<'_>) -> Poll<()> {
+    fn poll_timer(
+        watch: &mut Watch,
+        exchange: &mut X,
+        start: &Start,
+        cx: &mut Context<'_>,
+    ) -> Poll<()> {
         if exchange.poll_stalled(1, cx).is_ready() {
             return Poll::Ready(());
         }
         if let (None, Some(began), route) = (&watch.timer, watch.began, exchange.route()) {
             let hedge = route.hedge_after(|| exchange.facts().hedgeable);
-            let hedge = hedge.map(|delay| after(began, delay));
+            let hedge = earlier(hedge, start.hedge_after()).map(|delay| after(began, delay));
             let due = earlier(
                 earlier(hedge, route.until),
                 route.settings().cutoff(began, began),
@@ -158,7 +165,7 @@ where
         cx: &mut Context<'_>,
     ) -> Poll<Result<X::Response, Error>> {
         let mut this = self.project();
-        let (exchange, to) = (this.exchange, *this.destination);
+        let (exchange, start) = (this.exchange, this.start);
         if first.is_none() && this.service.is_none() && matches!(this.state, State::First(_)) {
             panic!("`ResponseFuture` polled after it finished");
         }
@@ -170,29 +177,18 @@ where
             }
             _ => false,
         });
-        let (result, finished, from, began) = match (success, &mut *this.state) {
+        let (result, finished, began) = match (success, &mut *this.state) {
             (Some(Stage::Received(received)), State::First(watch)) => {
-                let (result, began) = (&received.classified, watch.began);
-                let report = match exchange
-                    .trip()
-                    .map(|trip| trip.succeed_at_once(result, began))
-                {
-                    Some(own) => {
-                        exchange.route().credit(to, began);
-                        exchange.route().tell_first_try(&own, report);
-                        own
-                    }
-                    None => {
-                        (exchange.route()).succeed_at_once(to, result.answer, began, report);
-                        Report::first_try(result.answer, None)
-                    }
-                };
+                let (answer, began, route) =
+                    (received.classified.answer, watch.began, exchange.route());
+                route.succeed_at_once(start, answer, began, report);
+                let report = route.first_try(start.endpoint(), answer, start.endpoint().and(began));
                 let failed = |error| Error::new(report.clone(), Some(error));
-                (received.result.map_err(failed), report, to, watch.began)
+                (received.result.map_err(failed), report, began)
             }
             (_, state) => {
                 let now = exchange.route().now();
-                let own = state.retries(exchange, to, first, now);
+                let own = state.retries(exchange, start, first, now);
                 let mut parts = Loop {
                     own,
                     first: this.first.as_mut(),
@@ -205,7 +201,7 @@ where
                 let stop = ready!(parts.poll(cx));
                 let (result, finished) = parts.finish(stop);
                 report.map(|report| report.insert(finished.clone()));
-                (result, finished, own.machine.destination(), None)
+                (result, finished, None)
             }
         };
         this.first.set(None);
@@ -216,7 +212,7 @@ where
             &finished,
             Rest {
                 service,
-                from,
+                account: start.account(),
                 began,
             },
         ))
@@ -228,22 +224,35 @@ impl<F, T> State<F, T> {
     fn retries<Res, E>(
         &mut self,
         exchange: &impl Exchange<Res, E>,
-        to: Destination,
+        start: &mut Start,
         first: Option<Stage<F, T>>,
         now: Instant,
     ) -> &mut Retries<F, T> {
         match self {
             Self::Retries(retries) => retries,
             Self::First(watch) => {
-                let (route, facts) = (exchange.route(), exchange.facts());
-                let mut retries = Retries::new(route, to, &facts, watch.began.unwrap_or(now));
+                let More {
+                    place,
+                    permit,
+                    hedge_after,
+                    ..
+                } = start.take();
+                let mut retries = Retries::new(
+                    exchange,
+                    (start.account(), place),
+                    watch.began.unwrap_or(now),
+                );
                 if let Some(stage) = first {
+                    retries.permit = permit;
                     retries.begin(stage, watch.inside, None);
-                    let hedge_after = route.hedge_after(|| facts.hedgeable);
+                    let hedge_after = earlier(
+                        exchange.route().hedge_after(|| exchange.facts().hedgeable),
+                        hedge_after,
+                    );
                     (retries.machine).on_first_sent(watch.began.is_some(), hedge_after);
                 }
                 *self = Self::Retries(retries);
-                self.retries(exchange, to, None, now)
+                self.retries(exchange, start, None, now)
             }
         }
     }

@@ -13,13 +13,13 @@ mod nesting;
 mod reporting;
 mod retries;
 mod route;
+mod start;
 mod steps;
-mod trip;
 
 pub(crate) use continuation::Continuation;
-pub(crate) use exchange::{Abort, Edited, Exchange, Handover, Received, Rest, Unread};
+pub(crate) use exchange::{Abort, Exchange, Handover, Received, Rest, Unread};
 pub(crate) use future::impl_future;
 pub use future::{ResponseFuture, WithReport};
-pub(crate) use route::{Endpoints, Route, Shared};
+pub(crate) use route::{Route, Shared};
+pub(crate) use start::Start;
 pub(crate) use steps::reset;
-pub(crate) use trip::{Traits, Trip};

@@ -1,111 +1,104 @@
-//! What a route tells its budget, its endpoints and its observers outside the loop.
+//! What a route tells its destinations and its observers.
 
 use std::time::Instant;
 
 use super::route::Route;
-use crate::destination::{Destination, Ending, Permit};
-use crate::report::{Answer, Attempt, EndpointNames, Event, EventKind, Report, Scoped, Target};
+use crate::destination::{Account, Ending, Key, Permit, Place};
+use crate::report::{Answer, Attempt, Event, EventKind, Report, Scoped, Target};
 
 impl Route {
-    /// Credits the budget for a first-try success, and tells any observer. `report` receives the
-    /// report, if the caller wants it.
-    #[inline(always)]
-    pub(super) fn succeed_at_once(
+    pub(super) fn record(
         &self,
-        destination: Destination,
-        answer: Answer,
-        began: Option<Instant>,
-        report: Option<&mut Option<Report>>,
+        at: (Account, Place),
+        permit: Permit,
+        ending: Ending,
+        now: Instant,
     ) {
-        self.credit(destination, began);
-        if report.is_some() || self.is_interested() {
-            self.report_first_try(answer, began, report);
-        }
+        self.gate.record(at, permit, ending, now, &self.teller());
     }
 
     #[inline(always)]
-    pub(super) fn credit(&self, destination: Destination, began: Option<Instant>) {
-        if !self.ledger.try_count_answer(destination) {
-            let ending = Ending {
-                healthy: true,
-                began,
-                ..Ending::default()
-            };
-            (self.ledger).record(destination, Permit::default(), ending, self.now());
-        }
-    }
-
-    #[inline(always)]
-    fn is_interested(&self) -> bool {
+    pub(super) fn is_interested(&self) -> bool {
         self.interest.is_some_and(|interest| (interest.is_on)())
     }
 
-    fn report_first_try(
+    /// The report of a first-try success at this `endpoint`, which is timed if it `began` at a known moment.
+    pub(super) fn first_try(
         &self,
+        endpoint: Option<usize>,
+        answer: Answer,
+        began: Option<Instant>,
+    ) -> Report {
+        let duration = began.map(|at| self.now().saturating_duration_since(at));
+        let report = Report::first_try(answer, duration);
+        match endpoint.zip(self.names.as_ref()) {
+            Some((index, names)) => report.at(index, names),
+            None => report,
+        }
+    }
+
+    /// Gives the report of a first-try success to the observers, and to `out`.
+    pub(super) fn tell_first_try(
+        &self,
+        endpoint: Option<usize>,
         answer: Answer,
         began: Option<Instant>,
         out: Option<&mut Option<Report>>,
     ) {
         let began = began.filter(|_| out.is_some() || self.interest.is_some_and(|i| i.is_timed));
-        let duration = began.map(|at| self.now().saturating_duration_since(at));
-        self.tell_first_try(&Report::first_try(answer, duration), out);
-    }
-
-    /// Gives the `report` of a first-try success to the observers, and to `out`.
-    pub(super) fn tell_first_try(&self, report: &Report, out: Option<&mut Option<Report>>) {
+        let report = self.first_try(endpoint, answer, began);
         for attempt in report.history().iter().filter(|_| self.is_interested()) {
             attempt
                 .duration
                 .inspect(|latency| self.record_latency(*latency));
             self.emit(Target::default(), EventKind::AttemptEnded(attempt));
-            self.emit(Target::default(), EventKind::Finished(report));
+            self.emit(Target::default(), EventKind::Finished(&report));
         }
-        out.map(|out| out.insert(report.clone()));
+        out.map(|out| out.insert(report));
     }
 
-    /// Tells the observers that the endpoint with this index is now avoided, or no longer is.
-    pub(super) fn tell_of_endpoint(&self, index: usize, is_avoided: bool) {
-        if let Some(name) = self.endpoint_names().and_then(|names| names.get(index)) {
-            let kind = if is_avoided {
-                EventKind::EndpointAvoided(name)
+    /// Tells the observers that the endpoint with some index is now down, or no longer is.
+    pub(super) fn teller(&self) -> impl Fn(usize, bool) {
+        |index, is_down| {
+            let kind = if is_down {
+                EventKind::EndpointAvoided
             } else {
-                EventKind::EndpointBack(name)
+                EventKind::EndpointBack
             };
-            self.emit(Target::default(), kind);
+            self.name_of(index)
+                .map(|name| self.emit(Target::default(), kind(name)));
         }
     }
 
     /// Tells the observers that the endpoint with this index cannot take some requests.
     pub(crate) fn tell_skipped(&self, index: usize, cause: &str) {
-        if let Some(endpoint) = self.endpoint_names().and_then(|names| names.get(index)) {
+        (self.name_of(index)).map(|endpoint| {
             self.emit(
                 Target::default(),
                 EventKind::EndpointSkipped { endpoint, cause },
-            );
-        }
+            )
+        });
     }
 
     /// Holds it against the endpoint of `attempt`, if it has one, that its body broke or stalled.
-    pub(crate) fn note_break(&self, attempt: Option<&Attempt>) {
+    pub(crate) fn note_break(&self, attempt: Option<&Attempt>, origin: Key) {
         let index = attempt.and_then(Attempt::endpoint_index);
-        if let (Some(endpoints), Some(index), true) = (&self.endpoints, index, self.has_time()) {
-            let tell = |index, is_avoided| self.tell_of_endpoint(index, is_avoided);
-            endpoints.pool.note_break(index, self.now(), &tell);
+        if let (Some(pool), Some(index), true) = (&self.gate.pool, index, self.has_time()) {
+            pool.note_break(index, origin);
         }
     }
 
-    pub(super) fn endpoint_names(&self) -> Option<&EndpointNames> {
-        Some(&self.endpoints.as_ref()?.names)
+    fn name_of(&self, index: usize) -> Option<&str> {
+        Some(self.names.as_ref()?.get(index)?)
     }
 
     /// Tells the observers. Returns the scope that one of them wants an attempt to run in.
     pub(crate) fn emit(&self, target: Target<'_>, kind: EventKind<'_>) -> Option<Scoped> {
-        let route = &self.name;
         let event = Event {
-            route,
+            route: &self.name,
             kind,
             target,
-            endpoints: self.endpoint_names(),
+            endpoints: self.names.as_ref(),
         };
         let scopes = self.observers.iter().map(|o| o.observe(&event));
         scopes.fold(None, Option::or)

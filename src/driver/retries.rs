@@ -4,17 +4,18 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::exchange::Received;
+use super::exchange::{Exchange, Received};
 use super::nesting::{Inside, Retrying};
 use super::route::Route;
-use crate::destination::{Destination, Permit};
-use crate::machine::{Classified, Facts, Machine};
+use crate::destination::{Account, Ending, Permit, Place, Sign};
+use crate::machine::{Classified, Machine};
 use crate::report::{BoxError, EventKind, Report, Scoped, StopReason, Target};
 use crate::time::{Sleep, Timer};
 
 /// `F` is the future of an attempt, and `T` is a response.
 pub(super) struct Retries<F, T> {
     pub route: Arc<Route>,
+    pub account: Account,
     pub machine: Machine,
     pub running: Vec<Running<F, T>>,
     /// What the caller gets if nothing better follows. `None` after a timeout.
@@ -56,15 +57,16 @@ impl<F, T> Running<F, T> {
 }
 
 impl<F, T> Retries<F, T> {
-    pub(super) fn new(
-        route: &Arc<Route>,
-        to: Destination,
-        facts: &Facts,
+    pub(super) fn new<Res, E>(
+        exchange: &impl Exchange<Res, E>,
+        (account, place): (Account, Place),
         began: Instant,
     ) -> Box<Self> {
-        Box::new(Self {
+        let route = exchange.route();
+        let mut own = Box::new(Self {
             route: route.clone(),
-            machine: Machine::new(route.policy.clone(), to, facts, began),
+            account,
+            machine: Machine::new(route.policy.clone(), place, &exchange.facts(), began),
             running: Vec::new(),
             kept: None,
             permit: Permit::default(),
@@ -73,17 +75,44 @@ impl<F, T> Retries<F, T> {
             retrying: None,
             told_queued: false,
             told_finished: false,
-        })
+        });
+        own.rule_out(exchange.unfit());
+        own
     }
 
-    /// Makes the next attempt a running one, which spends its token.
+    /// Keeps the request from the services of the endpoints that are `unfit`.
+    pub(super) fn rule_out(&mut self, unfit: &[(usize, String)]) {
+        for (pool, (index, _)) in self.route.gate.pool.iter().cycle().zip(unfit) {
+            self.machine
+                .rule_out(pool.place(*index).service, StopReason::Unsendable);
+        }
+    }
+
+    /// Has the machine choose the next attempt's endpoint, and gives that attempt's destination.
+    pub(super) fn choose<Res, E>(
+        &mut self,
+        exchange: &impl Exchange<Res, E>,
+        now: Instant,
+    ) -> (Account, Place) {
+        if let (Some(pool), Some(_)) = (&self.route.gate.pool, self.machine.place().index) {
+            let (draw, tell) = ((self.route.shared.random)(), self.route.teller());
+            (self.machine).choose(
+                now,
+                &exchange.facts(),
+                pool.candidates(self.account.origin, draw, now, &tell),
+            );
+        }
+        (self.account, self.machine.place())
+    }
+
+    /// Makes the next attempt a running one.
     pub(super) fn begin(&mut self, stage: Stage<F, T>, inside: Inside, scope: Option<Scoped>) {
         self.running.reserve_exact(1);
         self.running.push(Running {
             number: self.machine.next_number(),
             stage,
             inside,
-            permit: std::mem::take(&mut self.permit).spent(self.route.now()),
+            permit: std::mem::take(&mut self.permit),
             scope,
         });
     }
@@ -93,7 +122,13 @@ impl<F, T> Retries<F, T> {
         self.permit = Permit::default();
         self.tell_queued(false, target);
         for running in std::mem::take(&mut self.running) {
-            self.machine.on_dropped(self.route.now(), running.number);
+            let (now, at) = (
+                self.route.now(),
+                (self.account, self.machine.place_of(running.number)),
+            );
+            if self.machine.on_dropped(now, running.number) {
+                (self.route).record(at, running.permit, Ending::new(Sign::Overtaken, None), now);
+            }
             self.tell_ended(running.number, running.scope, target);
         }
     }
@@ -101,7 +136,7 @@ impl<F, T> Retries<F, T> {
     /// The report of a request that has stopped for this `reason`.
     pub(super) fn report(&self, reason: StopReason) -> Report {
         let mut report = self.machine.report(reason);
-        report.endpoints = self.route.endpoint_names().cloned();
+        report.endpoints = self.route.names.clone();
         report
     }
 

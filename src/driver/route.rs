@@ -1,9 +1,8 @@
 use std::sync::Arc;
-use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use super::latency::Latency;
-use crate::destination::{Admission, Ask, Destination, Ledger, Permit, Pool, Standings, Table};
+use crate::destination::{Destinations, Gate, KnownEndpoints, Pool};
 use crate::policy::{Hedge, Policy, Settings};
 use crate::report::{EndpointNames, Interest, Observer};
 use crate::sync::{Mutex, lock};
@@ -14,8 +13,8 @@ use crate::time::{Clock, Random};
 pub(crate) struct Shared {
     pub clock: Arc<dyn Clock>,
     pub random: Arc<Random>,
-    destinations: Arc<Table>,
-    pub standings: Arc<Standings>,
+    destinations: Arc<Destinations>,
+    pub endpoints: Arc<KnownEndpoints>,
 }
 
 impl Shared {
@@ -23,19 +22,15 @@ impl Shared {
     const DESTINATIONS: usize = 8192;
 
     pub(crate) fn new(clock: impl Clock, random: Arc<Random>) -> Self {
+        let clock: Arc<dyn Clock> = Arc::new(clock);
+        let destinations = Arc::new(Destinations::new(Self::DESTINATIONS, clock.clone()));
         Self {
-            clock: Arc::new(clock),
+            clock,
             random,
-            destinations: Arc::new(Table::new(Self::DESTINATIONS)),
-            standings: Arc::default(),
+            destinations,
+            endpoints: Arc::default(),
         }
     }
-}
-
-/// The endpoints of a route.
-pub(crate) struct Endpoints {
-    pub pool: Pool,
-    pub names: EndpointNames,
 }
 
 /// A policy in a layer, with everything else that the driver needs.
@@ -43,12 +38,11 @@ pub(crate) struct Route {
     pub(super) name: Arc<str>,
     pub policy: Policy,
     pub shared: Shared,
-    pub ledger: Ledger,
-    pub endpoints: Option<Arc<Endpoints>>,
+    pub(super) gate: Gate,
+    /// The names of its endpoints, if it has any.
+    pub(super) names: Option<EndpointNames>,
     /// The hard limit of the one request that this route was made for.
     pub until: Option<Instant>,
-    /// Whether a cooldown or that limit may keep a first attempt from going out.
-    holds_back: bool,
     pub(super) observers: Arc<[Arc<dyn Observer>]>,
     latency: Option<Arc<Latency>>,
     /// The latencies at the percentiles that requests have asked for in policies of their own.
@@ -76,14 +70,13 @@ impl Route {
         let interests = observers.iter().map(|observer| observer.interest());
         let interests = interests.chain(latency.as_ref().map(|_| Interest::TIMED));
         Self {
-            ledger: Ledger::new(&shared.destinations, settings.budget, settings.cooldown),
+            gate: Gate::new(&shared.destinations, settings.budget, settings.cooldown),
             interest: interests.reduce(Interest::and),
             is_timed: interrupts || settings.cooldown || settings.deadline.is_some(),
             override_latencies: Mutex::default(),
             resends: settings.max_attempts > 1 || settings.cooldown,
-            endpoints: None,
+            names: None,
             until: None,
-            holds_back: settings.cooldown,
             interrupts,
             latency,
             name,
@@ -93,14 +86,22 @@ impl Route {
         }
     }
 
+    /// This route with endpoints, any of whose first attempts may be a probe that is hedged.
+    pub(crate) fn with_endpoints(mut self, pool: Arc<Pool>, names: EndpointNames) -> Self {
+        (self.gate.pool, self.names) = (Some(pool), Some(names));
+        (self.interrupts, self.is_timed) = (true, true);
+        self
+    }
+
     /// This route under another policy or a hard limit, for one request.
     pub(crate) fn overridden(&self, policy: Policy, until: Option<Instant>) -> Self {
         let (name, shared) = (self.name.clone(), self.shared.clone());
         let mut route = Self::new(name, policy, shared, self.observers.clone());
-        route.endpoints.clone_from(&self.endpoints);
+        if let Some((pool, names)) = self.gate.pool.clone().zip(self.names.clone()) {
+            route = route.with_endpoints(pool, names);
+        }
         if until.is_some() {
-            (route.until, route.holds_back) = (until, true);
-            (route.interrupts, route.is_timed) = (true, true);
+            (route.until, route.interrupts, route.is_timed) = (until, true, true);
         }
         match (percentile(&route.policy), &mut route.latency) {
             (wanted, latency) if wanted == percentile(&self.policy) => {
@@ -131,19 +132,6 @@ impl Route {
     #[inline]
     pub(crate) fn is_observed(&self) -> bool {
         !self.observers.is_empty()
-    }
-
-    /// Whether a first attempt may go out now.
-    #[inline]
-    pub(crate) fn admits_first(&self, to: Destination) -> bool {
-        !self.holds_back || self.asks_for_first(to)
-    }
-
-    fn asks_for_first(&self, to: Destination) -> bool {
-        let ask =
-            |permit: &mut _| (self.ledger).admit(to, Ask::First, permit, Waker::noop(), self.now());
-        self.has_time()
-            && (!self.ledger.cooldown || ask(&mut Permit::default()) == Admission::Granted)
     }
 
     /// Whether the hard limit, if there is one, is still to come.

@@ -9,10 +9,9 @@ use tower::Service;
 use super::exchange::{Abort, Exchange, Received};
 use super::nesting::{self, Inside, Retrying};
 use super::retries::{Retries, Stage};
-use super::trip::Trip;
-use crate::destination::{Admission, Ask, Destination, Ending, Permit};
+use crate::destination::{Admission, Ending, Kind, Permit, Place};
 use crate::machine::{Classified, Step};
-use crate::report::{BoxError, Error, ErrorKind, EventKind, Report, Role, Scope};
+use crate::report::{BoxError, Error, ErrorKind, EventKind, Report, Scope};
 use crate::report::{StopReason, Verdict};
 use crate::time::{SleepKind, after};
 
@@ -75,7 +74,6 @@ where
     /// Ready when the machine has something new to say.
     fn poll_step(&mut self, step: Step, cx: &mut Context<'_>) -> Poll<Result<(), Abort>> {
         let own = &mut *self.own;
-        let draw = &*own.route.shared.random;
         match step {
             Step::Sleep | Step::Stop(_) => return Poll::Pending,
             Step::Yield => {
@@ -90,76 +88,51 @@ where
                 self.service.as_mut().map(self.reset);
             }
             Step::Decide => {
-                if let Some(trip) = self.exchange.trip() {
-                    trip.choose(&mut own.machine, self.now);
-                    // Now, so that the backoff is that of the endpoint which gets the retry.
-                    trip.reconsider(&mut own.machine, self.now);
-                }
-                let (ledger, to) = (&own.route.ledger, own.machine.destination());
-                let refusal = |retry| ledger.refusal(to, retry, self.now);
+                let to = own.choose(self.exchange, self.now);
+                let refusal = |ask| own.route.gate.refusal(to, ask, self.now);
                 let mut facts = self.exchange.facts();
                 let has_failed = self.service.is_none().then_some(StopReason::NotReady);
                 facts.cannot_resend = facts.cannot_resend.or(has_failed);
-                let delay = own.machine.decide(self.now, &facts, refusal, draw);
+                let delay =
+                    (own.machine).decide(self.now, &facts, refusal, (own.route.shared.random)());
                 self.announce(delay);
+            }
+            Step::Admit
+                if (own.running.iter()).any(|running| running.rules_out_hedge(&own.route)) =>
+            {
+                return Poll::Ready(Err((StopReason::InnerLayer, None)));
+            }
+            Step::Admit => {
+                let (to, ask) = (own.choose(self.exchange, self.now), own.machine.ask());
+                let hindrance = own
+                    .machine
+                    .hindrance(self.now)
+                    .inspect(|_| own.permit = Permit::default());
+                let admission = hindrance.unwrap_or_else(|| {
+                    (own.route.gate).admit(to, ask, &mut own.permit, cx.waker(), self.now)
+                });
+                let queued = own.machine.on_admission(self.now, admission);
+                own.tell_queued(queued, self.exchange.target());
+                if queued {
+                    return Poll::Pending;
+                } else if admission != Admission::Granted {
+                    own.permit = Permit::default();
+                } else if ask.kind == Kind::Hedge {
+                    own.retrying.get_or_insert_with(Retrying::begin);
+                }
             }
             Step::Edit(previous) => {
                 let edited = ready!(self.exchange.poll_edit(previous, cx));
                 self.now = own.route.now();
-                let to = edited.map_err(|error| (StopReason::HookFailed, Some(error)))?;
-                if to.is_some_and(|to| to != own.machine.destination()) {
-                    own.permit = Permit::default();
-                }
-                let delay = own.machine.on_edited(self.now, to, draw);
-                self.announce(delay);
-            }
-            Step::Admit(_)
-                if own
-                    .running
-                    .iter()
-                    .any(|running| running.rules_out_hedge(&own.route)) =>
-            {
-                return Poll::Ready(Err((StopReason::InnerLayer, None)));
-            }
-            Step::Admit(mut ask) => {
-                if let Some(trip) = self.exchange.trip() {
-                    if ask == Ask::Hedge {
-                        trip.choose(&mut own.machine, self.now);
-                    } else if ask != Ask::First && trip.reconsider(&mut own.machine, self.now) {
-                        own.permit = Permit::default();
-                    }
-                    ask = own.machine.ask();
-                    if ask == Ask::Hedge
-                        && !own.machine.is_open(own.machine.destination(), self.now)
-                    {
-                        return Poll::Ready(Err((StopReason::ServerRefused, None)));
-                    }
-                }
-                let to = own.machine.destination();
-                let admission =
-                    (own.route.ledger).admit(to, ask, &mut own.permit, cx.waker(), self.now);
-                own.machine.on_admission(self.now, admission, draw);
-                let queued = matches!(admission, Admission::Queued(..));
-                own.tell_queued(queued, self.exchange.target());
-                if queued {
-                    return Poll::Pending;
-                } else if (ask, admission) == (Ask::Hedge, Admission::Granted) {
-                    own.retrying.get_or_insert_with(Retrying::begin);
-                }
-            }
-            Step::Claim(_, role)
-                if role != Role::First
-                    && self
-                        .exchange
-                        .trip()
-                        .is_some_and(|trip| !trip.fits(trip.next)) =>
-            {
-                own.machine.on_refused(self.now, StopReason::Unsendable);
+                edited.map_err(|error| (StopReason::HookFailed, Some(error)))?;
+                own.rule_out(self.exchange.unfit());
+                own.machine.on_edited(self.now);
             }
             Step::Claim(number, role) => {
                 self.exchange.claim(number, role)?;
                 // The failed response may hold the connection or the permit that the retry needs.
-                own.kept.take_if(|kept| role == Role::Retry && kept.is_ok());
+                own.kept
+                    .take_if(|kept| kept.is_ok() && own.machine.outdates_kept());
                 return self.poll_send(cx);
             }
             Step::Send => return self.poll_send(cx),
@@ -241,12 +214,14 @@ where
         classified.inner_decided |= running.inside.gave_up();
         classified.inner_is_retrying = running.inside.is_retrying();
         classified.cut_off = cut_off;
-        let (to, ending) = self.take_result(number, result, classified);
+        let (place, ending) = self.take_result(number, result, classified);
         match &mut self.trial {
             Some(trial) if classified.verdict == Verdict::Success => {
                 **trial = Some((running.permit, ending));
             }
-            _ => (self.own.route.ledger).record(to, running.permit, ending, self.now),
+            _ => {
+                (self.own.route).record((self.own.account, place), running.permit, ending, self.now)
+            }
         }
         (self.own).tell_ended(number, running.scope, self.exchange.target());
     }
@@ -258,29 +233,26 @@ where
         number: u32,
         result: Option<Result<T, BoxError>>,
         mut classified: Classified,
-    ) -> (Destination, Ending) {
+    ) -> (Place, Ending) {
         let own = &mut *self.own;
         let inner_report = (result.as_ref()).and_then(|r| Report::find(&**r.as_ref().err()?));
         classified.inner_decided |= inner_report.is_some_and(Report::is_final);
         classified.is_response = matches!(result, Some(Ok(_)));
-        if let Some(trip) = self.exchange.trip() {
-            trip.qualify(number, &mut classified);
-        }
-        let (to, round_began) = own.machine.origin_of(number);
+        let place = own.machine.place_of(number);
         if classified.verdict == Verdict::Success {
-            (own.route).record_latency(self.now.saturating_duration_since(round_began));
+            (own.route).record_latency(
+                self.now
+                    .saturating_duration_since(own.machine.round_began()),
+            );
         } else {
-            self.exchange.fail(number, &mut classified, to);
+            (self.exchange).fail(number, &mut classified, own.account.origin.and(place.key));
         }
         let (keep, ending) =
-            (own.machine).on_result(self.now, number, classified, &self.exchange.facts());
-        if let Some(trip) = self.exchange.trip() {
-            trip.end(number, &classified, &ending, self.now);
-        }
+            (own.machine).on_result(self.now, number, &classified, &self.exchange.facts());
         if keep {
             (own.kept, own.drain_timer) = (result, None);
         }
-        (to, ending)
+        (place, ending)
     }
 
     /// Waits for the inner service to be ready, and sends the next attempt.
@@ -297,13 +269,17 @@ where
         let (attempt, target) = (&sending.attempt, self.exchange.target());
         let resent = (sending.cause).map(|cause| EventKind::Resent { attempt, cause });
         let scope = resent.and_then(|resent| own.route.emit(target, resent));
-        if let Some(trip) = self.exchange.trip() {
-            trip.begin(attempt.number, self.now);
-        }
+        let facts = self.exchange.facts();
+        (own.route.gate).send(
+            (own.account, own.machine.place()),
+            &mut own.permit,
+            !facts.uploads,
+            self.now,
+        );
         let future = within(scope.as_deref(), || service.call(request));
         let future = Box::pin(future.ok_or((StopReason::NotReady, None))?);
         own.begin(Stage::Sent(future), Inside::default(), scope);
-        let hedge_after = own.route.hedge_after(|| self.exchange.facts().hedgeable);
+        let hedge_after = own.route.hedge_after(|| facts.hedgeable);
         own.machine.on_sent(self.now, hedge_after);
         self.poll_attempts(cx);
         Poll::Ready(Ok(()))
@@ -337,13 +313,11 @@ where
 
     /// Ends a request that has stopped, and tells the observers.
     pub(super) fn finish(&mut self, (reason, cause): Abort) -> (Result<T, Error>, Report) {
-        self.exchange.trip().map(Trip::end_all);
-        let unfit = self.exchange.trip().map(|trip| trip.unfit.clone().into());
         let (own, target) = (&mut *self.own, self.exchange.target());
         own.told_finished = true;
         own.drop_attempts(target);
         let mut report = own.report(reason);
-        report.skipped = unfit.unwrap_or_default();
+        report.skipped = self.exchange.unfit().into();
         report.protocol = self.exchange.facts().protocol;
         own.route.emit(target, EventKind::Finished(&report));
         if report.is_final() {

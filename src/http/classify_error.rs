@@ -2,9 +2,9 @@
 
 use std::error::Error as StdError;
 use std::io;
-use std::time::Duration;
 
-use super::classify_response::{by_grpc_code, by_status};
+use super::classify_response::{by_advice, by_grpc_code};
+use super::hint::Advice;
 use super::libraries::{Finding, Libraries};
 use super::{error_text, grpc};
 use crate::machine::Classified;
@@ -70,9 +70,16 @@ pub(crate) fn reclassify_error(
 ) -> Classified {
     let classifier = settings.classify_error.as_deref();
     if let Some(verdict) = classifier.and_then(|classify| classify(error)) {
-        let (verdict, hint) = verdict.split();
-        (result.verdict, result.hint, result.elsewhere) = (verdict, hint.max(result.hint), None);
-        result.healthy &= !verdict.is_transient();
+        let own = Classified::answered(verdict, result.answer);
+        // An error shows that the destination is well only if the classifier says so.
+        let healthy = own.healthy
+            && (result.healthy || own.verdict.is_transient() || own.elsewhere.is_some());
+        result = Classified {
+            healthy,
+            hint: own.hint.max(result.hint),
+            refused: result.refused,
+            ..own
+        };
     }
     result
 }
@@ -88,7 +95,7 @@ fn recognise(
     let mut wrapped = false;
     // What the error is if no deeper cause says better, and whether it is transient.
     let mut found = (ErrorKind::Other, true);
-    let (mut grpc_code, mut hints) = (grpc::UNAVAILABLE, (Duration::ZERO, false));
+    let (mut grpc_code, mut advice) = (grpc::UNAVAILABLE, Advice::default());
     let mut chain = causes(error).peekable();
     while let Some(cause) = chain.next() {
         if let Some(inner) = cause.downcast_ref::<Error>() {
@@ -120,15 +127,8 @@ fn recognise(
             Finding::Connected if connecting => {}
             Finding::Connected => (connected, found) = (true, (ErrorKind::Reset, true)),
             Finding::PermanentUnlessCaused(kind) => (wrapped, found) = (true, (kind, false)),
-            Finding::Hints { hint, refused } => hints = (hint, refused),
-            Finding::Status(status) => {
-                let (hint, refused) = hints;
-                return Classified {
-                    hint,
-                    refused,
-                    ..by_status(settings, status)
-                };
-            }
+            Finding::Advice(given) => advice = given,
+            Finding::Status(status) => return by_advice(settings, status, advice),
             Finding::Grpc(code) => return by_grpc_code(settings, code),
             // hyper also gives a GOAWAY to a request that it has just queued and will still send,
             // but then it drops the body without polling it.

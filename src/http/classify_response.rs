@@ -1,12 +1,14 @@
 //! Gives a response its verdict, from its head and from as much of its body as the policy asks for.
 
 use std::task::{Context, Poll, ready};
+use std::time::SystemTime;
 
 use bytes::Bytes;
 use http::{HeaderMap, Response, StatusCode};
 use http_body::Body;
 
 use super::grpc;
+use super::hint::Advice;
 use super::response_body::ResponseBody;
 use crate::driver::{Received, Unread};
 use crate::machine::Classified;
@@ -15,7 +17,22 @@ use crate::report::{Answer, ErrorKind, Scan, Verdict};
 
 #[inline]
 pub(super) fn by_status(settings: &Settings, status: u16) -> Classified {
-    Classified::answered(settings.statuses.classify(status), Answer::Status(status))
+    Classified::answered(settings.classify(status), Answer::Status(status))
+}
+
+/// The verdict on a failed `status` whose headers give this `advice`.
+pub(super) fn by_advice(settings: &Settings, status: u16, advice: Advice) -> Classified {
+    let verdict = match settings.classify(status) {
+        // This is how GitHub refuses a caller that is over its limit.
+        Verdict::Permanent if status == 403 && advice.shows_limit => {
+            settings.classify(429).rate_limited()
+        }
+        Verdict::Permanent if advice.should_retry == Some(true) => Verdict::Transient,
+        verdict => verdict,
+    };
+    let mut result = Classified::answered(verdict, Answer::Status(status));
+    advice.add_to(&mut result);
+    result
 }
 
 pub(super) fn by_grpc_code(settings: &Settings, code: u8) -> Classified {
@@ -39,7 +56,21 @@ pub(super) fn by_head(
     (status, headers): (StatusCode, &HeaderMap),
 ) -> Classified {
     match is_grpc.then(|| grpc::code(status, headers)) {
-        None => by_status(settings, status.as_u16()),
+        None => match by_status(settings, status.as_u16()) {
+            // Only whether there is a wait counts here, so the time of day does not matter.
+            result if result.verdict == Verdict::Permanent => {
+                let advice = Advice::of(headers, SystemTime::UNIX_EPOCH);
+                by_advice(
+                    settings,
+                    status.as_u16(),
+                    Advice {
+                        wait: None,
+                        ..advice
+                    },
+                )
+            }
+            result => result,
+        },
         Some(Some(code)) => by_grpc_code(settings, code),
         Some(None) => Classified::answered(Verdict::Success, Answer::Status(200)),
     }

@@ -7,6 +7,8 @@ use http::{Request, Response};
 use super::classify_error::classify_error;
 use super::classify_response::{by_head, poll_further};
 use super::extras::Extras;
+use super::grpc;
+use super::hint::Advice;
 use super::idle::Idle;
 use super::keeper::Keeper;
 use super::kept_request::KeptRequest;
@@ -15,11 +17,12 @@ use super::response_body::ResponseBody;
 use super::route::HttpRoute;
 use super::trace::Trace;
 use super::wire::Wire;
-use super::{grpc, hint};
-use crate::destination::Destination;
-use crate::driver::{Abort, Edited, Exchange, Received, Route, Trip, Unread};
-use crate::machine::{Classified, Facts, Hook, Sending};
-use crate::report::{Answer, Attempt, ErrorKind, Report, Role, StopReason, Target, Verdict};
+use crate::destination::Key;
+use crate::driver::{Abort, Exchange, Received, Route, Start, Unread};
+use crate::machine::{Classified, Facts, Sending};
+use crate::report::{
+    Answer, Attempt, BoxError, ErrorKind, Report, Role, StopReason, Target, Verdict,
+};
 
 /// The part of a [`ResponseFuture`](crate::ResponseFuture) that keeps an HTTP request with a body of
 /// type `B`. `P` is the layer's marker, and `W` is `reqwest::Client` for reqwest's types.
@@ -31,14 +34,16 @@ pub struct HttpExchange<B, P, W = ()> {
 partial_debug!(HttpExchange<B, P, W>);
 
 impl<B, P, W> HttpExchange<B, P, W> {
+    /// Keeps `request`, and readies it for its first attempt. Says whether that goes out now.
     #[inline(always)]
-    pub(crate) fn new(
+    pub(crate) fn begin(
         request: &mut Request<B>,
-        route: Arc<HttpRoute>,
-        extras: Option<Box<Extras>>,
+        (route, origin, extras): (Arc<HttpRoute>, Key, Option<Box<Extras>>),
         inner: (Inner, impl Keeper<B>),
-    ) -> Self {
-        Self::of(KeptRequest::new(request, route, extras, inner))
+    ) -> (Self, (Start, bool)) {
+        let mut kept = KeptRequest::new(request, route, extras, inner);
+        let start = kept.start(request, origin);
+        (Self::of(kept), start)
     }
 
     #[inline(always)]
@@ -60,38 +65,19 @@ impl<B, P, W, Res: Wire<B>, E> Exchange<Res, E> for HttpExchange<B, P, W> {
     }
 
     fn facts(&self) -> Facts {
-        let request = &self.request;
-        Facts {
-            deadline: request.deadline(),
-            until: request.route.core.until,
-            protocol: request.protocol(),
-            hook: match (&request.route.settings().before_retry, request.inner) {
-                (None, _) => Hook::None,
-                (Some(_), Inner::Handlers) => Hook::Edits,
-                (Some(_), _) if request.trip().is_some() => Hook::Edits,
-                (Some(_), _) => Hook::MayMove,
-            },
-            repeatable: request.repeatable,
-            hedgeable: request.repeatable && !request.tunnels() && request.body.may_overlap(),
-            cannot_resend: match &request.extras.0 {
-                Some(extras) if extras.has_bad_url => Some(StopReason::Unsendable),
-                _ => request.body.why_lost(),
-            },
-            endpoint: request.trip().map(|trip| trip.next),
-        }
+        self.request.facts()
     }
 
     fn target(&self) -> Target<'_> {
         (self.request.head.method(), self.request.head.host())
     }
 
-    #[inline(always)]
-    fn admit_first(&mut self, to: &mut Destination) -> bool {
-        self.request.admit_first(to)
-    }
-
-    fn trip(&mut self) -> Option<&mut Trip> {
-        self.request.trip_mut()
+    fn unfit(&self) -> &[(usize, String)] {
+        self.request
+            .extras
+            .0
+            .as_ref()
+            .map_or(&[], |extras| &extras.unfit)
     }
 
     #[inline]
@@ -163,7 +149,7 @@ impl<B, P, W, Res: Wire<B>, E> Exchange<Res, E> for HttpExchange<B, P, W> {
             }
             Ok(response) if result.verdict != Verdict::Success => {
                 result.inner_decided = response.extensions().get().is_some_and(Report::is_final);
-                hint::read(response.headers(), route.core.shared.clock.wall(), result);
+                Advice::of(response.headers(), route.core.shared.clock.wall()).add_to(result);
                 if request.grpc {
                     grpc::read_pushback(response.headers(), result);
                 }
@@ -173,7 +159,7 @@ impl<B, P, W, Res: Wire<B>, E> Exchange<Res, E> for HttpExchange<B, P, W> {
         progress.map(|()| received.unread = Unread::Nothing)
     }
 
-    fn fail(&mut self, number: u32, result: &mut Classified, to: Destination) {
+    fn fail(&mut self, number: u32, result: &mut Classified, to: Key) {
         self.request.unwatch(number);
         let (request, trace) = (&self.request, self.request.trace(number));
         // The client's future has been dropped, so it will not send the request now.
@@ -181,6 +167,14 @@ impl<B, P, W, Res: Wire<B>, E> Exchange<Res, E> for HttpExchange<B, P, W> {
             request.inner == Inner::Hyper && trace.is_some_and(Trace::awaits_connection);
         if result.cut_off && unconnected && request.route.sends_once(request.inner) {
             result.verdict = Verdict::NotApplied;
+        }
+        if let (Some(StopReason::BodyFailed), false) =
+            (request.body.why_lost(), result.inner_decided)
+        {
+            result.verdict = Verdict::Permanent;
+            if let Answer::Error(kind) = &mut result.answer {
+                *kind = ErrorKind::Request;
+            }
         }
         let failed = result.verdict.is_transient() && result.answer.may_blame_connection();
         let again = failed && request.failed_on_connection;
@@ -220,7 +214,7 @@ impl<B, P, W, Res: Wire<B>, E> Exchange<Res, E> for HttpExchange<B, P, W> {
         }
     }
 
-    fn poll_edit(&mut self, previous: Attempt, cx: &mut Context<'_>) -> Poll<Edited> {
+    fn poll_edit(&mut self, previous: Attempt, cx: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
         self.request.poll_edit(previous, cx)
     }
 

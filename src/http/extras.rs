@@ -1,8 +1,7 @@
-use std::mem::take;
 use std::time::Duration;
 
 use http::request::Parts;
-use http::{HeaderMap, Request, Uri};
+use http::{HeaderMap, Uri};
 
 use super::address::ClientSetup;
 use super::body::Body;
@@ -10,7 +9,7 @@ use super::idle::Idle;
 use super::libraries::Inner;
 use super::request_body::BodyFactory;
 use super::route::HttpRoute;
-use crate::driver::{Traits, Trip};
+use crate::destination::Key;
 use crate::policy::HookFuture;
 use crate::rare::Rare;
 use crate::report::StopReason;
@@ -36,7 +35,12 @@ pub(crate) struct Extras {
     pub(super) stalls: Vec<(u32, Idle)>,
     /// How long the head of a resume may take, once the request resumes a body.
     pub(super) resume: Option<Option<Duration>>,
-    pub(super) trip: Option<Trip>,
+    /// If the request goes to endpoints: where it was addressed to, and those that cannot take it,
+    /// each with the cause. One replica stands for all.
+    pub(super) origin: Option<Key>,
+    pub(super) unfit: Vec<(usize, String)>,
+    /// Whether only its `Idempotency-Key` makes it repeatable.
+    pub(super) is_keyed: bool,
     pub(crate) client: ClientSetup,
     /// Why the request cannot be sent at all.
     pub(super) obstacle: Option<StopReason>,
@@ -63,60 +67,28 @@ impl Extras {
         }))
     }
 
-    /// Sends `request` to one of its route's endpoints.
-    pub(super) fn begin_trip<B>(
-        &mut self,
-        request: &mut Request<B>,
-        route: &HttpRoute,
-        inner: Inner,
-        traits: Traits,
-    ) {
-        if matches!(inner, Inner::Handlers | Inner::Channel) {
-            self.obstacle = Some(StopReason::EndpointsUnusable);
-        } else if request.uri().authority().is_some() {
-            // Otherwise a `Host` header has matched the route, and anyone may have set that.
-            let unfit = self.unfit(route, request.uri(), request.headers());
-            self.trip = Trip::new(&route.core, self.options.budget_key, traits, unfit);
+    /// Adds the endpoints that cannot take a request with this head. Observers hear of each cause once.
+    pub(super) fn find_unfit(&mut self, route: &HttpRoute, uri: &Uri, headers: &HeaderMap) {
+        if let Some(addresses) = &route.addresses {
+            for unfit in addresses.unfit(uri, headers, &self.client) {
+                if addresses.is_news(&unfit) {
+                    route.core.tell_skipped(unfit.0, &unfit.1);
+                }
+                self.unfit.retain(|(other, _)| *other != unfit.0);
+                self.unfit.push(unfit);
+            }
         }
-        let mut uri = take(request.uri_mut());
-        if self
-            .address(route, &mut uri, request.headers_mut())
-            .is_none()
-        {
-            self.obstacle = Some(StopReason::Unsendable);
-        }
-        *request.uri_mut() = uri;
     }
 
-    /// The endpoints that cannot take a request with this head. Observers hear of each cause once.
-    pub(super) fn unfit(
-        &self,
-        route: &HttpRoute,
-        uri: &Uri,
-        headers: &HeaderMap,
-    ) -> Vec<(usize, String)> {
-        let Some(addresses) = &route.addresses else {
-            return Vec::new();
-        };
-        let unfit = addresses.unfit(uri, headers, &self.client);
-        for (index, cause) in unfit.iter().filter(|unfit| addresses.is_news(unfit)) {
-            route.core.tell_skipped(*index, cause);
-        }
-        unfit
-    }
-
-    /// Rewrites a request's `uri` and `headers` for the next attempt's endpoint, if that can take it.
+    /// Rewrites a request's `uri` and `headers` for the `endpoint` with this index.
     pub(super) fn address(
         &self,
         route: &HttpRoute,
+        endpoint: Option<usize>,
         uri: &mut Uri,
         headers: &mut HeaderMap,
     ) -> Option<()> {
-        let Some(trip) = &self.trip else {
-            return Some(());
-        };
-        trip.fits(trip.next).then_some(())?;
-        (route.addresses.as_ref()?.get(trip.next)).map_or(Some(()), |address| {
+        (route.address(endpoint)).map_or(Some(()), |address| {
             address.apply(uri, headers, &self.client)
         })
     }

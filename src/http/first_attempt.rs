@@ -1,5 +1,6 @@
 //! Readies a request for its first attempt, and keeps as much of it as the policy needs.
 
+use std::mem::take;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,15 +10,16 @@ use http::Request;
 use super::extras::{Extras, watch_upload};
 use super::head::Head;
 use super::keeper::Keeper;
-use super::kept_request::KeptRequest;
+use super::kept_request::{BUFFERED, KeptRequest};
 use super::libraries::Inner;
-use super::replay::Recording;
 use super::request_body::{BodyFactory, KeptBody};
 use super::route::HttpRoute;
 use super::trace::Guard;
 use super::{deadline, grpc, safety};
-use crate::driver::Traits;
+use crate::destination::{Account, Key};
+use crate::driver::Start;
 use crate::rare::Rare;
+use crate::report::StopReason;
 
 impl<B> KeptRequest<B> {
     #[inline(always)]
@@ -101,17 +103,62 @@ impl<B> KeptRequest<B> {
             );
         }
         kept.body = kept.keep_body(request.body_mut(), keeper);
-        if kept.route.addresses.is_some() {
-            let is_long = |stream: &Recording| stream.len().is_none_or(|len| len > BUFFERED as u64);
-            let traits = Traits {
-                repeatable: kept.repeatable,
-                is_keyed: own.is_none() && !kept.route.is_idempotent(request.method(), grpc),
-                // A gRPC call never states its length, and is seldom long.
-                uploads: !grpc && kept.body.recording().is_some_and(is_long),
-            };
-            (kept.extras.0.get_or_insert_default()).begin_trip(request, &kept.route, inner, traits);
+        if let Some(extras) = &mut kept.extras.0 {
+            extras.is_keyed = own.is_none() && !kept.route.is_idempotent(request.method(), grpc);
         }
         kept
+    }
+
+    /// Chooses where the first attempt goes, and says whether it goes out now.
+    #[inline(always)]
+    pub(super) fn start(&mut self, request: &mut Request<B>, origin: Key) -> (Start, bool) {
+        // A body that could not be kept would be lost in a wait for a cooldown.
+        let can_wait = !matches!(self.body, KeptBody::Nothing);
+        let tenant = self
+            .extras
+            .0
+            .as_ref()
+            .and_then(|extras| extras.options.budget_key);
+        let account = Account { origin, tenant };
+        let among_endpoints = self
+            .route
+            .addresses
+            .is_some()
+            .then(|| self.start_among(request, account));
+        (among_endpoints.flatten()).unwrap_or_else(|| self.route.core.start(account, can_wait))
+    }
+
+    /// `None` if only a `Host` header has matched the route, since anyone may have set that.
+    #[inline(never)]
+    fn start_among(&mut self, request: &mut Request<B>, account: Account) -> Option<(Start, bool)> {
+        let (facts, route) = (self.facts(), &self.route);
+        let extras = self.extras.0.get_or_insert_default();
+        extras.obstacle = Some(StopReason::EndpointsUnusable);
+        if !matches!(self.inner, Inner::Handlers | Inner::Channel) {
+            extras.obstacle = None;
+            extras.origin = Some(request.uri().authority().and(Some(account.origin))?);
+            extras.find_unfit(route, request.uri(), request.headers());
+            let is_replica = |(index, _): &(usize, _)| {
+                route
+                    .address(Some(*index))
+                    .is_some_and(|own| own.forwarding.is_none())
+            };
+            if !extras.unfit.iter().any(is_replica) {
+                let (start, mut uri) = (
+                    route.core.start_among(account, &facts, &extras.unfit),
+                    take(request.uri_mut()),
+                );
+                if extras
+                    .address(route, start.0.endpoint(), &mut uri, request.headers_mut())
+                    .is_some()
+                {
+                    *request.uri_mut() = uri;
+                    return Some(start);
+                }
+            }
+            extras.obstacle = Some(StopReason::Unsendable);
+        }
+        Some((Start::nowhere(), false))
     }
 
     /// Keeps `body`, and leaves the first attempt's in its place.
@@ -145,9 +192,6 @@ impl<B> KeptRequest<B> {
         )
     }
 }
-
-/// A body in memory that is longer than this may not fit the connection's buffers.
-const BUFFERED: usize = 256 * 1024;
 
 /// A factory for a long body in memory, which goes out as a stream so that a stall shows. reqwest
 /// cannot follow a redirect with a stream, and a layer around it may need the bytes to sign them.

@@ -14,7 +14,7 @@ use super::response_body::ResponseBody;
 use super::trace::Trace;
 use super::wire::{Source, Wire};
 use crate::driver::{Handover, Rest};
-use crate::report::{Error, Report, StopReason};
+use crate::report::{Attempt, Error, Report, StopReason};
 
 /// The marker of a layer that does not resume bodies.
 pub(crate) trait Unresumed {}
@@ -56,9 +56,17 @@ impl<B, P, W> HttpExchange<B, P, W> {
         mut response: Held<Res::Body>,
         report: &Report,
     ) -> Res::Output {
-        response
-            .body_mut()
-            .hand_over(&self.request.route, report, self.request.protocol());
+        let origin = self
+            .request
+            .extras
+            .0
+            .as_ref()
+            .and_then(|extras| extras.origin);
+        (response.body_mut()).hand_over(
+            (&self.request.route, origin.unwrap_or_default()),
+            report,
+            self.request.protocol(),
+        );
         Res::close(response)
     }
 
@@ -136,18 +144,12 @@ impl<B, P, W> HttpExchange<B, P, W> {
             .or((!may_go_once).then_some(StopReason::Unsendable));
     }
 
-    /// The index of the endpoint that gave the latest success. It is zero on a route that has none.
-    pub(crate) fn endpoint(&self) -> usize {
-        self.request.trip().map_or(0, |trip| trip.next)
-    }
-
-    /// A hash of the URL that the response to attempt `number` came from, given its `extensions`.
+    /// A hash of the URL that the response to this `attempt` came from, given its `extensions`.
     /// `None` if a redirect may have led anywhere. What a replica puts in front is left out.
-    pub(crate) fn source(&self, number: u32, extensions: &Extensions) -> Option<u64> {
+    pub(crate) fn source(&self, attempt: &Attempt, extensions: &Extensions) -> Option<u64> {
         let (request, state) = (&self.request, foldhash::quality::FixedState::default());
         if let Some(Source(url)) = extensions.get() {
-            let address =
-                (request.trip()).and_then(|trip| request.route.addresses.as_ref()?.get(trip.next));
+            let address = request.route.address(attempt.endpoint_index());
             let own = address.and_then(|address| address.target_of(url));
             return Some(state.hash_one(own.as_deref().unwrap_or(url)));
         }
@@ -155,7 +157,10 @@ impl<B, P, W> HttpExchange<B, P, W> {
         let may_follow = request.inner.is_stack()
             && !request.route.sends_once(request.inner)
             && format!("{extensions:?}").contains("follow_redirect::");
-        let is_direct = !may_follow || request.trace(number).is_some_and(Trace::was_copied_once);
+        let is_direct = !may_follow
+            || request
+                .trace(attempt.number)
+                .is_some_and(Trace::was_copied_once);
         is_direct.then(|| state.hash_one(request.head.target()))
     }
 
@@ -165,7 +170,7 @@ impl<B, P, W> HttpExchange<B, P, W> {
 
     #[cfg(feature = "reqwest")]
     pub(crate) fn has_endpoints(&self) -> bool {
-        self.request.trip().is_some()
+        (self.request.extras.0.as_ref()).is_some_and(|extras| extras.origin.is_some())
     }
 
     /// Whether the inner service may have decompressed a body, which removes its length.

@@ -10,18 +10,58 @@ use crate::machine::Classified;
 
 const SHOULD_RETRY: [&str; 2] = ["x-should-retry", "stripe-should-retry"];
 const IN_MILLISECONDS: [&str; 3] = ["retry-after-ms", "x-ms-retry-after-ms", "x-amz-retry-after"];
-/// The headers that say how many requests are left, and when there will be more.
-const QUOTAS: [(&str, &str); 3] = [
+/// The headers that say how much of a quota is left, and when there will be more.
+#[rustfmt::skip]
+const QUOTAS: [(&str, &str); 10] = [
     ("x-ratelimit-remaining", "x-ratelimit-reset"),
+    ("x-ratelimit-remaining", "x-ratelimit-reset-after"),
     ("x-rate-limit-remaining", "x-rate-limit-reset"),
     ("ratelimit-remaining", "ratelimit-reset"),
+    ("x-ratelimit-remaining-requests", "x-ratelimit-reset-requests"),
+    ("x-ratelimit-remaining-tokens", "x-ratelimit-reset-tokens"),
+    ("anthropic-ratelimit-requests-remaining", "anthropic-ratelimit-requests-reset"),
+    ("anthropic-ratelimit-tokens-remaining", "anthropic-ratelimit-tokens-reset"),
+    ("anthropic-ratelimit-input-tokens-remaining", "anthropic-ratelimit-input-tokens-reset"),
+    ("anthropic-ratelimit-output-tokens-remaining", "anthropic-ratelimit-output-tokens-reset"),
 ];
 
-/// Notes in `result` what `headers` ask of a retry. `wall` stands in for a missing `Date`.
-pub(crate) fn read(headers: &HeaderMap, wall: SystemTime, result: &mut Classified) {
-    let mut verdicts = SHOULD_RETRY.into_iter().flat_map(|n| texts(headers, n));
-    result.refused = verdicts.any(|value| value.eq_ignore_ascii_case("false"));
-    result.hint = wait(headers, wall).unwrap_or_default().max(result.hint);
+/// What the headers of a failed response ask of a retry.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Advice {
+    pub wait: Option<Duration>,
+    /// What the server says to the question whether to retry, if anything.
+    pub should_retry: Option<bool>,
+    /// Whether they give a wait, or show a quota that is spent.
+    pub shows_limit: bool,
+}
+
+impl Advice {
+    /// `wall` stands in for a missing `Date`.
+    pub(crate) fn of(headers: &HeaderMap, wall: SystemTime) -> Self {
+        let answers = SHOULD_RETRY
+            .into_iter()
+            .flat_map(|name| texts(headers, name));
+        let wait = wait(headers, wall);
+        Self {
+            wait,
+            should_retry: answers
+                .filter_map(|answer| answer.to_ascii_lowercase().parse().ok())
+                .min(),
+            shows_limit: wait.is_some() || spent(headers).next().is_some(),
+        }
+    }
+
+    pub(crate) fn add_to(self, result: &mut Classified) {
+        result.refused = self.should_retry == Some(false);
+        result.hint = self.wait.unwrap_or_default().max(result.hint);
+    }
+}
+
+/// The names of the reset headers of the quotas that are spent.
+fn spent(headers: &HeaderMap) -> impl Iterator<Item = &'static str> {
+    let is_zero = |text| decimal(text, 1.0) == Some(Duration::ZERO);
+    (QUOTAS.into_iter())
+        .filter_map(move |(left, reset)| texts(headers, left).any(is_zero).then_some(reset))
 }
 
 /// Tells the receiver not to retry, unless a hint invites it to.
@@ -42,9 +82,7 @@ fn wait(headers: &HeaderMap, wall: SystemTime) -> Option<Duration> {
     let millis = IN_MILLISECONDS.into_iter().flat_map(|n| texts(headers, n));
     let millis = millis.filter_map(|value| decimal(value, 1e3));
     let quota = || {
-        let is_zero = |text| decimal(text, 1.0) == Some(Duration::ZERO);
-        let used_up = (QUOTAS.into_iter()).filter(|(left, _)| texts(headers, left).any(is_zero));
-        let resets = used_up.flat_map(|(_, reset)| texts(headers, reset));
+        let resets = spent(headers).flat_map(|reset| texts(headers, reset));
         let resets = resets.filter_map(|value| reset(value, until));
         let structured = texts(headers, "ratelimit").filter_map(structured_quota);
         resets.chain(structured).max()
@@ -52,12 +90,15 @@ fn wait(headers: &HeaderMap, wall: SystemTime) -> Option<Duration> {
     seconds.chain(millis).max().or_else(quota)
 }
 
-/// The wait until a quota's reset. Servers write it as a wait in seconds, as a date, or as the
-/// seconds or milliseconds since 1970, and only its size tells the numbers apart.
+/// The wait until a quota's reset. Servers write it as a wait in seconds or with units, as a date, or as
+/// the seconds or milliseconds since 1970, and only its size tells the numbers apart.
 fn reset(text: &str, until: impl Fn(SystemTime) -> Duration) -> Option<Duration> {
     const YEAR: u64 = 365 * 86_400;
     let Some(number) = decimal(text, 1.0) else {
-        return date(text).map(until);
+        let time = date(text).or_else(|| text.parse::<jiff::Timestamp>().ok()?.try_into().ok());
+        return time
+            .map(until)
+            .or_else(|| text.parse::<jiff::SignedDuration>().ok()?.try_into().ok());
     };
     let since_1970 = match number.as_secs() / YEAR {
         0 => return Some(number),

@@ -13,16 +13,19 @@ use super::extras::{Extras, watch_upload};
 use super::head::{Head, host_of};
 use super::idle::Idle;
 use super::libraries::Inner;
+use super::replay::Recording;
 use super::request_body::KeptBody;
 use super::route::HttpRoute;
 use super::trace::{Guard, Trace};
 use super::{deadline, grpc};
-use crate::destination::Destination;
-use crate::driver::{Abort, Edited, Trip};
-use crate::machine::Sending;
+use crate::driver::Abort;
+use crate::machine::{Facts, Sending};
 use crate::rare::Rare;
-use crate::report::{Attempt, Protocol, Role, StopReason};
+use crate::report::{Attempt, BoxError, Protocol, Role, StopReason};
 use crate::time::earlier;
+
+/// A body that is longer than this may not fit the connection's buffers.
+pub(super) const BUFFERED: usize = 256 * 1024;
 
 pub(super) struct KeptRequest<B> {
     pub route: Arc<HttpRoute>,
@@ -65,35 +68,22 @@ impl<B> KeptRequest<B> {
         earlier(deadline, carried)
     }
 
-    #[inline]
-    pub(super) fn trip(&self) -> Option<&Trip> {
-        self.extras.0.as_ref()?.trip.as_ref()
-    }
-
-    pub(super) fn trip_mut(&mut self) -> Option<&mut Trip> {
-        self.extras.0.as_mut()?.trip.as_mut()
-    }
-
-    /// Whether the first attempt may go out now. If the route has endpoints, this changes where `to`.
-    #[inline(always)]
-    pub(super) fn admit_first(&mut self, to: &mut Destination) -> bool {
-        let route = &self.route.core;
-        // A body that could not be kept would be lost in a wait for a cooldown.
-        let admits = |to| {
-            route.admits_first(to) || (matches!(self.body, KeptBody::Nothing) && route.has_time())
-        };
-        let Some(extras) = &mut self.extras.0 else {
-            return admits(*to);
-        };
-        *to = extras
-            .trip
-            .as_ref()
-            .map_or(*to, |trip| trip.place().destination);
-        let is_admitted = extras.obstacle.is_none() && admits(*to);
-        if let Some(trip) = extras.trip.as_mut().filter(|_| is_admitted) {
-            trip.begin(1, route.now());
+    pub(super) fn facts(&self) -> Facts {
+        let (extras, is_long) = (self.extras.0.as_deref(), |stream: &Recording| {
+            stream.len().is_none_or(|len| len > BUFFERED as u64)
+        });
+        Facts {
+            deadline: self.deadline(),
+            until: self.route.core.until,
+            protocol: self.protocol(),
+            repeatable: self.repeatable,
+            hedgeable: self.repeatable && !self.tunnels() && self.body.may_overlap(),
+            cannot_resend: (extras.filter(|extras| extras.has_bad_url))
+                .map_or(self.body.why_lost(), |_| Some(StopReason::Unsendable)),
+            is_keyed: extras.is_some_and(|extras| extras.is_keyed),
+            // A gRPC call never states its length, and is seldom long.
+            uploads: !self.grpc && self.body.recording().is_some_and(is_long),
         }
-        is_admitted
     }
 
     pub(super) fn protocol(&self) -> Protocol {
@@ -109,35 +99,32 @@ impl<B> KeptRequest<B> {
         self.head.method() == Some("CONNECT") || self.head.header("upgrade").is_some()
     }
 
-    /// Runs the user's hook for the next attempt, and gives the host that it sends that to.
-    pub(super) fn poll_edit(&mut self, previous: Attempt, cx: &mut Context<'_>) -> Poll<Edited> {
+    /// Runs the user's hook for the next attempt.
+    pub(super) fn poll_edit(
+        &mut self,
+        previous: Attempt,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<(), BoxError>> {
+        const MOVED: &str =
+            "`before_retry` changed the host of a request whose route has endpoints";
+        let Some(hook) = &self.route.settings().before_retry else {
+            return Poll::Ready(Ok(()));
+        };
         let extras = self.extras.0.get_or_insert_default();
-        if let (None, Some(hook)) = (&extras.hook, &self.route.settings().before_retry) {
+        if extras.hook.is_none() {
             extras.hook = self.head.rebuild().map(|head| hook(head, previous));
         }
         if let Some(hook) = &mut extras.hook {
-            extras.edit = Some(Box::new(ready!(hook.as_mut().poll(cx))?));
-            extras.hook = None;
+            let edit = ready!(hook.as_mut().poll(cx))?;
+            if extras.origin.is_some() {
+                // Its edits for that host, credentials too, would otherwise go to an endpoint.
+                let host = edit.uri.authority().map(|to| host_of(to.as_str()));
+                (host == self.head.host()).then_some(()).ok_or(MOVED)?;
+                extras.find_unfit(&self.route, &edit.uri, &edit.headers);
+            }
+            (extras.hook, extras.edit) = (None, Some(Box::new(edit)));
         }
-        if let Some(edit) = extras.edit.as_ref().filter(|_| extras.trip.is_some()) {
-            let unfit = extras.unfit(&self.route, &edit.uri, &edit.headers);
-            extras
-                .trip
-                .iter_mut()
-                .for_each(|trip| trip.note_unfit(&unfit));
-        }
-        let authority = extras.edit.as_ref().and_then(|edit| edit.uri.authority());
-        if extras.trip.is_some() {
-            // Its edits for that host, credentials too, would otherwise go to an endpoint.
-            const MOVED: &str =
-                "`before_retry` changed the host of a request whose route has endpoints";
-            let stays = extras.edit.is_none()
-                || authority.map(|to| host_of(to.as_str())) == self.head.host();
-            return Poll::Ready(if stays { Ok(None) } else { Err(MOVED.into()) });
-        }
-        let authority = authority.filter(|_| self.inner != Inner::Handlers);
-        let to = authority.map(|to| Destination::authority(to.as_str()));
-        Poll::Ready(Ok(to.map(|to| to.keyed(extras.options.budget_key))))
+        Poll::Ready(Ok(()))
     }
 
     /// Secures the body for an attempt, unless the hook has made that an unsafe repeat.
@@ -176,7 +163,12 @@ impl<B> KeptRequest<B> {
         }
         let mut head = self.head.rebuild()?;
         if let Some(extras) = &self.extras.0 {
-            extras.address(&self.route, &mut head.uri, &mut head.headers)?;
+            extras.address(
+                &self.route,
+                sending.attempt.endpoint_index(),
+                &mut head.uri,
+                &mut head.headers,
+            )?;
         }
         if self.grpc {
             grpc::stamp(&mut head.headers, sending);
@@ -218,7 +210,6 @@ impl<B> KeptRequest<B> {
         headers: [(HeaderName, HeaderValue); 2],
         limit: Option<Duration>,
     ) -> Option<()> {
-        self.trip_mut().map(Trip::begin_resuming);
         let mut head = self.head.rebuild()?;
         for (name, value) in headers {
             head.headers.try_insert(name, value).ok()?;

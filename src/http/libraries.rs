@@ -2,10 +2,10 @@
 //! naming their types.
 
 use std::error::Error as StdError;
-use std::time::Duration;
 
 use http::{Extensions, HeaderMap};
 
+use super::hint::Advice;
 use super::trace::WatchConnection;
 use crate::report::{BoxError, ErrorKind};
 
@@ -75,10 +75,7 @@ pub(crate) enum Finding {
     /// So was a reply with this gRPC code.
     Grpc(u8),
     /// The response that the causes below stand for had these hints.
-    Hints {
-        hint: Duration,
-        refused: bool,
-    },
+    Advice(Advice),
     /// A gRPC client made this error from the causes below.
     FromGrpc,
 }

@@ -58,7 +58,7 @@ pub(crate) use wire::Wire;
 #[allow(unused_imports, reason = "the features decide which are used")]
 pub(crate) use {
     error_text::recognise as recognise_text,
-    hint::read as read_hints,
+    hint::Advice,
     libraries::Finding,
     request_body::{Rebuild, Repeat, boxed_body},
     trace::{Connection, Guard},

@@ -13,6 +13,7 @@ use super::idle::{Idle, stalled};
 use super::memory::Memory;
 use super::prefix::{Prefixed, unshare};
 use super::route::HttpRoute;
+use crate::destination::Key;
 use crate::report::{Answer, Error, EventKind, Protocol, Report, StopReason, Target};
 use crate::sync::{Mutex, lock, unlocked};
 
@@ -36,9 +37,12 @@ enum State<B: Body> {
 
 struct Opened<B: Body> {
     body: Prefixed<B>,
-    /// Once the caller has it: the route that hears if it fails, and the response's report.
-    origin: Option<Box<(Arc<HttpRoute>, Report)>>,
+    /// It has this once the caller has the body.
+    origin: Option<Box<Origin>>,
 }
+
+/// The route that hears if a body fails, with the response's report and the request's destination.
+type Origin = (Arc<HttpRoute>, (Report, Key));
 
 /// A body that continues itself.
 pub(crate) trait Resumable: Body<Data = Bytes, Error = Error> + Send + Unpin {
@@ -167,7 +171,7 @@ impl<B: Body<Data = Bytes>> ResponseBody<B> {
     /// Gives the body to the caller. What has been read no longer counts against the layer.
     pub(super) fn hand_over(
         &mut self,
-        route: &Arc<HttpRoute>,
+        (route, origin): (&Arc<HttpRoute>, Key),
         report: &Report,
         protocol: Protocol,
     ) {
@@ -177,7 +181,7 @@ impl<B: Body<Data = Bytes>> ResponseBody<B> {
             opened.body.hand_over();
             let mut report = report.clone();
             report.protocol = protocol;
-            opened.origin = Some(Box::new((route.clone(), report)));
+            opened.origin = Some(Box::new((route.clone(), (report, origin))));
         }
     }
 }
@@ -191,7 +195,8 @@ impl<B: Body> State<B> {
             Self::Passed(route) => (take(route), None),
             Self::Resuming(_) => (None, None),
         };
-        let report = report.unwrap_or_else(|| Report::first_try(Answer::Unanswered, None));
+        let (report, origin) =
+            report.unwrap_or_else(|| (Report::first_try(Answer::Unanswered, None), Key::default()));
         let is_truncated = matches!(fault, Fault::Truncated);
         let for_grpc = route.as_ref().filter(|_| report.protocol == Protocol::Grpc);
         let timeout = || {
@@ -201,7 +206,7 @@ impl<B: Body> State<B> {
         };
         let error = BodyError::new(fault, report, timeout);
         if let Some(route) = route.filter(|_| !is_truncated) {
-            route.core.note_break(error.report().decisive());
+            route.core.note_break(error.report().decisive(), origin);
             (route.core).emit(Target::default(), EventKind::BodyFailed(error.report()));
         }
         error

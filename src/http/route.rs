@@ -5,12 +5,12 @@ use std::time::{Duration, Instant};
 
 use http::{Extensions, HeaderMap, Method};
 
-use super::address::Addresses;
+use super::address::{Address, Addresses};
 use super::libraries::{Inner, Libraries};
 use super::memory::{Charge, Memory};
 use super::safety;
 use super::trace::Trace;
-use crate::destination::Destination;
+use crate::destination::Key;
 use crate::driver::Route;
 use crate::policy::Settings;
 use crate::sync::{Mutex, lock};
@@ -47,10 +47,7 @@ impl HttpRoute {
         let watches = settings.idle_timeout.is_some() || core.until.is_some();
         let examines =
             classifies || watches || settings.buffer_responses.is_some() || addresses.is_some();
-        let only_copies = core.resends
-            && !core.interrupts
-            && addresses.is_none()
-            && settings.idempotent != Some(false);
+        let only_copies = core.resends && !core.interrupts && settings.idempotent != Some(false);
         let core = Arc::new(core);
         Self {
             core,
@@ -91,6 +88,10 @@ impl HttpRoute {
         let settings = self.settings();
         (settings.idempotent)
             .unwrap_or_else(|| (grpc && settings.grpc_codes != 0) || method.is_idempotent())
+    }
+
+    pub(super) fn address(&self, endpoint: Option<usize>) -> Option<&Address> {
+        self.addresses.as_ref()?.get(endpoint?)
     }
 
     /// Whether a call of the inner service is known to be one send.
@@ -150,7 +151,7 @@ impl HttpRoute {
     }
 
     /// Whether a connection `to` this destination may be retired now. One may in each second.
-    pub(super) fn may_retire(&self, to: Destination) -> bool {
+    pub(super) fn may_retire(&self, to: Key) -> bool {
         let (now, mut slots) = (self.core.now(), lock(&self.layer.retired));
         let slot = to.slot(slots.len());
         let may = slots[slot].is_none_or(|last| now - last >= Duration::from_secs(1));

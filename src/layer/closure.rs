@@ -64,11 +64,12 @@ pub(super) fn start<P, W: FnMut() -> F, F, T, C, H>(
     plain: impl FnOnce(&Table) -> Plain<C, H>,
 ) -> Running<W, F, T, C, H> {
     let table = layer.live.load();
-    let (route, destination, options) = table.default(layer.own.as_deref());
-    let first = route.admits_first(destination).then(&mut work);
+    let (route, account, options) = table.default(layer.own.as_deref());
+    let (start, goes) = route.start(account, true);
+    let first = goes.then(&mut work);
     let service = (route.resends || first.is_none()).then_some(Work(work));
     let exchange = PlainExchange::new(route, options, &(), plain(&table));
-    ResponseFuture::new(exchange, destination, first, service)
+    ResponseFuture::new(exchange, start, first, service)
 }
 
 #[inline]

@@ -14,8 +14,7 @@ use tower::Service;
 use super::advice::TakesHttp;
 use super::overrides::Override;
 use super::table::Table;
-use crate::destination::Destination;
-use crate::driver::{Exchange, ResponseFuture, impl_future, reset};
+use crate::driver::{Exchange, ResponseFuture, Start, impl_future, reset};
 use crate::http::{
     ClientSetup, HttpExchange, Inner, Keeper, KeepsBody, RequestBody, ResponseBody, Unresumed,
 };
@@ -97,7 +96,7 @@ impl<S, P> Retry<S, P> {
         request: &mut Request<B>,
         (inner, keeper): (Inner, impl Keeper<B>),
         setup: fn(&S) -> ClientSetup,
-    ) -> (HttpExchange<B, M, W>, Destination) {
+    ) -> (HttpExchange<B, M, W>, (Start, bool)) {
         let table = self.table.load();
         let (route, to, mut extras) =
             table.select(request, inner == Inner::Handlers, self.own.as_deref());
@@ -107,27 +106,21 @@ impl<S, P> Retry<S, P> {
             client.follows_redirects &= route.settings().sends_once != Some(true);
             extras.get_or_insert_default().client = client;
         }
-        (
-            HttpExchange::new(request, route, extras, (inner, keeper)),
-            to,
-        )
+        HttpExchange::begin(request, (route, to, extras), (inner, keeper))
     }
 
     /// Sends the first attempt, unless it must wait or cannot be sent.
     #[inline(always)]
     pub(crate) fn start<Req, X>(
         &mut self,
-        (mut exchange, mut destination): (X, Destination),
+        (exchange, (start, goes)): (X, (Start, bool)),
         request: Req,
     ) -> ResponseFuture<S, S::Future, X, X::Held>
     where
         S: Service<Req, Error: Into<BoxError>> + Clone,
         X: Exchange<S::Response, S::Error, Request = Req>,
     {
-        let first = match exchange.admit_first(&mut destination) {
-            true => Some(self.inner.call(request)),
-            false => None,
-        };
+        let first = goes.then(|| self.inner.call(request));
         let mut kept = (exchange.route().resends || first.is_none()).then(|| self.inner.clone());
         if first.is_none() {
             reset(&mut self.inner);
@@ -136,7 +129,7 @@ impl<S, P> Retry<S, P> {
             // slot. The future takes that one, so that it can give up the place before it waits.
             std::mem::swap(kept, &mut self.inner);
         }
-        ResponseFuture::new(exchange, destination, first, kept)
+        ResponseFuture::new(exchange, start, first, kept)
     }
 }
 
@@ -237,9 +230,10 @@ where
 
     #[inline]
     fn call(&mut self, request: Req) -> Self::Future {
-        let (route, destination, options) = self.table.load().default(self.own.as_deref());
+        let (route, account, options) = self.table.load().default(self.own.as_deref());
+        let start = route.start(account, true);
         let exchange = PlainExchange::new(route, options, &request, self.protocol.clone());
-        self.start((exchange, destination), request)
+        self.start((exchange, start), request)
     }
 }
 

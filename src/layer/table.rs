@@ -1,11 +1,11 @@
 use std::sync::Arc;
 
 use super::overrides::Override;
-use crate::destination::{Destination, Pool};
-use crate::driver::{Endpoints, Route, Shared};
+use crate::destination::{Account, Key, Pool};
+use crate::driver::{Route, Shared};
 use crate::http::{Addresses, Extras, HttpRoute, HttpSettings, Options};
 use crate::report::Observer;
-use crate::routes::{Checked, Entry, Routes};
+use crate::routes::{Entry, Routes};
 
 /// A layer's own settings and state, which outlive any one set of routes.
 #[derive(Clone)]
@@ -24,18 +24,19 @@ impl LayerSettings {
         let (name, policy) = (entry.name.clone(), entry.policy.clone());
         let mut route = Route::new(name, policy, self.shared.clone(), observers.into());
         let endpoints = entry.endpoints.as_deref();
-        route.endpoints = endpoints.map(|endpoints| self.pool(endpoints));
+        if let Some(own) = endpoints {
+            let pool = Pool::new(
+                entry.destination,
+                &own.keys,
+                own.replicas,
+                &self.shared.endpoints,
+            );
+            route = route.with_endpoints(Arc::new(pool), own.names.clone());
+        }
         self.share(
             route,
             endpoints.map(|endpoints| endpoints.addresses.clone()),
         )
-    }
-
-    fn pool(&self, endpoints: &Checked) -> Arc<Endpoints> {
-        let keys = endpoints.destinations.iter().copied();
-        let pool = Pool::new(keys, endpoints.replicas, &self.shared.standings);
-        let names = endpoints.names.clone();
-        Arc::new(Endpoints { pool, names })
     }
 
     fn share(&self, route: Route, addresses: Option<Arc<Addresses>>) -> Arc<HttpRoute> {
@@ -43,15 +44,15 @@ impl LayerSettings {
     }
 }
 
-type Selected = (Arc<HttpRoute>, Destination, Option<Box<Extras>>);
+type Selected = (Arc<HttpRoute>, Key, Option<Box<Extras>>);
 
 /// One set of routes, bound to a layer.
 pub(super) struct Table {
     pub(super) routes: Routes,
     pub(super) settings: LayerSettings,
     /// Each route with its destination for requests that name no host, the default first.
-    default: (Arc<HttpRoute>, Destination),
-    bound: Vec<(Arc<HttpRoute>, Destination)>,
+    default: (Arc<HttpRoute>, Key),
+    bound: Vec<(Arc<HttpRoute>, Key)>,
 }
 
 impl Table {
@@ -70,13 +71,21 @@ impl Table {
     pub(super) fn default<'a>(
         &self,
         own: Option<&'a Override>,
-    ) -> (Arc<Route>, Destination, Option<&'a Options>) {
-        let (route, to) = &self.default;
-        let Some(own) = own else {
-            return (route.core.clone(), *to, None);
-        };
-        let (route, to) = self.apply(own, route, *to);
-        (route.core.clone(), to, Some(&own.options))
+    ) -> (Arc<Route>, Account, Option<&'a Options>) {
+        let (route, origin) = &self.default;
+        let route = own.map_or_else(
+            || route.core.clone(),
+            |own| self.apply(own, route).core.clone(),
+        );
+        let options = own.map(|own| &own.options);
+        (
+            route,
+            Account {
+                origin: *origin,
+                tenant: options.and_then(|own| own.budget_key),
+            },
+            options,
+        )
     }
 
     /// The route, destination and own settings of `request`. A server's callers choose its
@@ -93,7 +102,7 @@ impl Table {
         let found = (self.routes.position(request, whole_path)).and_then(|at| self.bound.get(at));
         let (route, own_destination) = found.unwrap_or(&self.default);
         let destination = match request.uri().authority() {
-            Some(authority) if !serves => Destination::authority(authority.as_str()),
+            Some(authority) if !serves => Key::origin(request.uri().scheme(), authority),
             _ => *own_destination,
         };
         if own.is_none() && request.extensions().is_empty() {
@@ -108,32 +117,23 @@ impl Table {
         first: Option<&Override>,
         second: Option<&Override>,
         route: &Arc<HttpRoute>,
-        to: Destination,
+        to: Key,
     ) -> Selected {
         let both = first.zip(second).map(|(first, second)| first.or(second));
         let Some(own) = both.as_ref().or(first).or(second) else {
             return (route.clone(), to, None);
         };
-        let (route, to) = self.apply(own, route, to);
-        (route, to, Extras::of(&own.options))
+        (self.apply(own, route), to, Extras::of(&own.options))
     }
 
-    fn apply(
-        &self,
-        own: &Override,
-        route: &Arc<HttpRoute>,
-        to: Destination,
-    ) -> (Arc<HttpRoute>, Destination) {
-        let route = match (&own.policy, own.until) {
-            (None, None) => route.clone(),
-            (policy, until) => {
-                let policy = policy.as_ref().unwrap_or(&route.core.policy).clone();
-                (self.settings).share(
-                    route.core.overridden(policy, until),
-                    route.addresses.clone(),
-                )
-            }
-        };
-        (route, to.keyed(own.options.budget_key))
+    fn apply(&self, own: &Override, route: &Arc<HttpRoute>) -> Arc<HttpRoute> {
+        if own.policy.is_none() && own.until.is_none() {
+            return route.clone();
+        }
+        let policy = own.policy.as_ref().unwrap_or(&route.core.policy).clone();
+        (self.settings).share(
+            route.core.overridden(policy, own.until),
+            route.addresses.clone(),
+        )
     }
 }

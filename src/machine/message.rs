@@ -2,8 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use crate::destination::{Ask, Destination};
-use crate::report::{Answer, Attempt, ErrorKind, Protocol, Role, StopReason, Verdict};
+use crate::report::{Answer, Attempt, Cause, ErrorKind, Protocol, Role, StopReason, Verdict};
 
 /// What the driver must do now. Each names the method that tells the machine how it went.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,7 +20,7 @@ pub(crate) enum Step {
     /// Run the user's hook, which is shown this attempt: `on_edited`.
     Edit(Attempt),
     /// Ask the destination whether the next attempt may start: `on_admission`.
-    Admit(Ask),
+    Admit,
     /// Secure the body for the attempt with this number, and go on as for `Send`.
     Claim(u32, Role),
     /// Wait for the inner service to be ready, and call it: `sending`, then `on_sent`.
@@ -37,32 +36,15 @@ pub(crate) struct Facts {
     /// The caller's hard limit.
     pub until: Option<Instant>,
     pub protocol: Protocol,
-    pub hook: Hook,
     /// Whether it may be sent again after it possibly took effect.
     pub repeatable: bool,
     pub hedgeable: bool,
     /// Why it cannot be sent again, such as a body that is lost.
     pub cannot_resend: Option<StopReason>,
-    /// The index of the endpoint that its latest attempt is for, if its route has endpoints.
-    pub endpoint: Option<usize>,
-}
-
-/// One of a route's endpoints.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Place {
-    pub destination: Destination,
-    pub endpoint: usize,
-}
-
-/// What the user's hook can do to the request.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) enum Hook {
-    #[default]
-    None,
-    /// There may be one, and it cannot change the destination.
-    Edits,
-    /// It can also send the request to another destination.
-    MayMove,
+    /// Whether only its `Idempotency-Key` makes it repeatable.
+    pub is_keyed: bool,
+    /// Whether its upload may take so long that the time of its answer says nothing of the endpoint.
+    pub uploads: bool,
 }
 
 /// The result of one attempt, without its contents.
@@ -70,8 +52,9 @@ pub(crate) enum Hook {
 pub(crate) struct Classified {
     pub verdict: Verdict,
     pub answer: Answer,
-    /// Whether the destination gave an answer that is not a transient failure.
+    /// Whether the destination has shown that it is well, and whether it has asked for fewer requests.
     pub healthy: bool,
+    pub throttled: bool,
     /// Whether the caller would get a response, as opposed to an error.
     pub is_response: bool,
     /// The least wait that the server asked for, or zero.
@@ -92,15 +75,27 @@ impl Classified {
     /// Something that the destination said.
     #[inline]
     pub(crate) const fn answered(verdict: Verdict, answer: Answer) -> Self {
-        let (verdict, hint) = verdict.split();
+        let (verdict, hint, cause) = verdict.split();
+        let throttled = verdict.is_transient()
+            && (matches!(cause, Cause::RateLimit)
+                || matches!(answer, Answer::Status(429) | Answer::Grpc(8))
+                || (matches!(answer, Answer::Status(403)) && !hint.is_zero()));
+        // A stale login and a conflict are the request's own trouble.
+        let is_own =
+            matches!(cause, Cause::Conflict) || matches!(answer, Answer::Status(401 | 409));
         Self {
             verdict,
             answer,
-            healthy: !verdict.is_transient(),
+            healthy: !verdict.is_transient() || (is_own && !throttled),
+            throttled,
             is_response: false,
             hint,
             refused: false,
-            elsewhere: None,
+            elsewhere: if matches!(cause, Cause::Elsewhere) {
+                Some(Verdict::NotApplied)
+            } else {
+                None
+            },
             inner_decided: false,
             inner_is_retrying: false,
             cut_off: false,

@@ -4,8 +4,7 @@
 //! driver asks it for the next [`Step`], carries that out, and tells it what came of it.
 
 mod attempts;
-mod destinations;
-mod hosts;
+mod choose;
 mod limits;
 mod message;
 mod moves;
@@ -13,7 +12,7 @@ mod results;
 mod resuming;
 mod state;
 
-pub(crate) use message::{Classified, Facts, Hook, Place, Sending, Shortfall, Step};
+pub(crate) use message::{Classified, Facts, Sending, Shortfall, Step};
 pub(crate) use state::Machine;
 
 #[cfg(test)]

@@ -5,15 +5,16 @@ use std::time::{Duration, Instant};
 use super::attempts::Attempts;
 use super::message::{Classified, Shortfall};
 use super::state::{Machine, Next};
-use crate::destination::Destination;
+use crate::destination::Place;
 use crate::report::{Attempt, Report, StopReason, Verdict};
 use crate::time::{SleepKind, after};
 
 impl Machine {
     /// Takes over the attempts in the `report` of a response that has been handed over.
-    pub(crate) fn continue_from(&mut self, report: &Report) {
-        self.attempts = Attempts::of(report);
-        (self.notes().sums, self.next) = (report.sums, Next::Stop(StopReason::Succeeded));
+    pub(crate) fn continue_from(&mut self, report: &Report, place: impl Fn(&Attempt) -> Place) {
+        self.attempts = Attempts::of(report, place, self.began);
+        self.place = self.place_of(self.attempts.kept);
+        self.next = Next::Stop(StopReason::Succeeded);
     }
 
     /// Goes on with a request whose body has fallen short. Time did not run while the body was
@@ -29,40 +30,46 @@ impl Machine {
         if progress {
             self.renew(now);
         }
-        (self.attempts.veto, self.next) = (None, Next::Yield);
-        let result = match shortfall {
-            Shortfall::Part => return None,
-            Shortfall::Broke(result) => {
-                self.notes().hosts.home = Some(self.destination);
-                result
-            }
+        self.next = Next::Yield;
+        let number = self.attempts.reopen();
+        let record = self.attempts.get_mut(number)?;
+        match shortfall {
+            Shortfall::Part => None,
+            Shortfall::Broke(result) => Some((number, result)),
             Shortfall::Unusable(reason) => {
-                self.bar(self.destination, reason);
-                Classified::answered(Verdict::Transient, self.attempts.best()?.answer)
+                record.bar = Some(reason);
+                Some((
+                    number,
+                    Classified::answered(Verdict::Transient, record.attempt.answer),
+                ))
             }
-        };
-        self.note_at(self.destination, |host| host.tries = host.tries.max(1));
-        Some((self.attempts.reopen(self.destination, now), result))
+        }
     }
 
-    /// Ends the round, because the body of this `attempt`, which had stalled, is still being read.
-    /// The next round has limits of its own.
-    pub(crate) fn go_back_to(&mut self, attempt: Attempt, from: Destination, now: Instant) {
-        self.attempts.restore(attempt);
-        (self.destination, self.next) = (from, Next::Stop(StopReason::Succeeded));
-        self.notes().endpoint = attempt.endpoint_index();
+    /// Notes that the body of the latest success is the one that is being read.
+    pub(crate) fn on_taken_over(&mut self) {
+        self.attempts.delivering = self.attempts.best().copied().map(Box::new);
+    }
+
+    /// Ends the round, because the body that had stalled is still being read. The next round has
+    /// limits of its own.
+    pub(crate) fn go_back(&mut self, now: Instant) {
+        self.place = self.attempts.go_back().unwrap_or(self.place);
+        self.next = Next::Stop(StopReason::Succeeded);
         self.renew(now);
     }
 
+    /// An endpoint that has another version, or no such file, will still have that.
     fn renew(&mut self, now: Instant) {
-        (self.began, self.notes().forgiven) = (now, self.attempts.count().saturating_sub(1));
-        self.notes().hosts.renew();
+        (self.began, self.attempts.forgiven) = (now, self.attempts.count().saturating_sub(1));
+        self.refusals
+            .retain(|(_, reason)| *reason == StopReason::Unsendable);
     }
 
     /// Notes that attempt `number` is about to be cut off as stalled. A resume's stall does not use up
     /// the deadline, which by default is no longer than the stall.
     pub(crate) fn on_stalled(&mut self, now: Instant, number: u32) {
-        if let (true, Some(began)) = (self.attempts.resuming, self.attempts.began(number)) {
+        if let (Some(_), Some(began)) = (&self.attempts.delivering, self.attempts.began(number)) {
             self.began = after(self.began, now.saturating_duration_since(began)).min(now);
         }
     }
@@ -81,7 +88,7 @@ impl Machine {
 
     /// Counts a resume that has worked.
     pub(crate) fn on_resumed(&mut self) {
-        let sums = &mut self.notes().sums;
+        let sums = self.attempts.sums.get_or_insert_default();
         sums.resumes = sums.resumes.saturating_add(1);
     }
 }

@@ -3,25 +3,31 @@
 use std::time::{Duration, Instant};
 
 use super::attempts::Attempts;
-use super::hosts::Hosts;
-use super::message::{Facts, Hook};
-use crate::destination::Destination;
+use super::message::Facts;
+use crate::destination::Place;
 use crate::policy::Policy;
-use crate::report::{Attempt, Report, Role, StopReason, Sums, Verdict};
+use crate::report::{Attempt, Report, Role, StopReason, Verdict};
 
 pub(crate) struct Machine {
     pub(super) policy: Policy,
     pub(super) began: Instant,
-    /// Where the next attempt goes.
-    pub(super) destination: Destination,
+    /// The request's deadline, which may differ from its policy's, and its caller's hard limit.
+    pub(super) deadline: Option<Duration>,
+    pub(super) until: Option<Instant>,
     pub(super) attempts: Attempts,
+    /// The services that cannot take the request, or whose budgets have refused it.
+    pub(super) refusals: Vec<(u16, StopReason)>,
     pub(super) next: Next,
-    /// Boxed, because most requests need none of it and may back off for long.
-    pub(super) notes: Option<Box<Notes>>,
+    /// Where the next attempt goes, until when a cooldown holds that endpoint, and whether it needs no backoff.
+    pub(super) place: Place,
+    pub(super) cool_until: Option<Instant>,
+    pub(super) skips_backoff: bool,
+    /// If nobody gets an answer, the next attempt waits until then.
+    pub(super) saved_until: Option<Instant>,
 }
 
 /// How far the next attempt has come. It is a hedge if others are running, and else a retry or,
-/// after a cooldown, the first.
+/// under a cooldown, the first.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Next {
     /// None is planned while the running attempts last.
@@ -30,17 +36,18 @@ pub(super) enum Next {
     CallOff,
     /// The round has failed, and the policy has yet to say whether there is a retry.
     Decide,
-    /// It waits until then: for its delay as a hedge, or for a backoff, a hint or a cooldown.
+    /// It waits until then: for its delay as a hedge, or for a backoff or a hint.
     Wait(Instant),
     /// It waits for no time, but lets other tasks run.
     Yield,
-    /// Its wait is over.
-    Due,
-    /// The hook is running, to say where it goes.
-    Locate,
     Admit,
-    /// It waits in its destination's line. If time runs out there, this is the reason.
-    Queued(StopReason),
+    /// It has waited in its destination's line `since` then, and asks again at `until` at the latest.
+    /// If time runs out there, this is the `reason`.
+    Queued {
+        reason: StopReason,
+        since: Instant,
+        until: Instant,
+    },
     /// It has been admitted, and the hook is running.
     Edit,
     Claim,
@@ -49,93 +56,90 @@ pub(super) enum Next {
     Stop(StopReason),
 }
 
-#[derive(Default)]
-pub(super) struct Notes {
-    /// The request's deadline, if that is not its policy's.
-    pub(super) deadline: Option<Duration>,
-    pub(super) until: Option<Instant>,
-    pub(super) hook: Hook,
-    pub(super) hosts: Hosts,
-    pub(super) last_hint: Option<Duration>,
-    /// If the route has endpoints: the next attempt's, and whether that may do without a backoff.
-    pub(super) endpoint: Option<usize>,
-    pub(super) is_promising: bool,
-    /// If the route has endpoints, a hedge that is refused asks again after this long.
-    pub(super) hedge_after: Option<Duration>,
-    /// How many attempts no longer count against the policy, because the body has made progress.
-    pub(super) forgiven: u32,
-    pub(super) sums: Sums,
-    /// Since when the next attempt has waited for a token, and when it asks again at the latest.
-    pub(super) queued_since: Option<Instant>,
-    pub(super) queued_until: Option<Instant>,
-    /// If nobody gets an answer, the next attempt waits until then.
-    pub(super) saved_until: Option<Instant>,
-    /// When the hook ran for the next attempt, and whether it may run once more.
-    pub(super) edited: Option<(Instant, bool)>,
-}
-
 impl Machine {
-    /// A request that `began` then, and has made no attempt.
-    pub(crate) fn new(policy: Policy, to: Destination, facts: &Facts, began: Instant) -> Self {
-        let (deadline, hook, endpoint) = (facts.deadline, facts.hook, facts.endpoint);
-        let is_unusual = deadline != policy.settings().deadline
-            || hook != Hook::None
-            || endpoint.is_some()
-            || facts.until.is_some();
+    /// A request that `began` then, and has made no attempt. Its first is for this `place`.
+    pub(crate) fn new(policy: Policy, place: Place, facts: &Facts, began: Instant) -> Self {
         Self {
-            notes: is_unusual.then(|| {
-                Box::new(Notes {
-                    deadline,
-                    until: facts.until,
-                    hook,
-                    endpoint,
-                    ..Notes::default()
-                })
-            }),
             policy,
             began,
-            destination: to,
+            deadline: facts.deadline,
+            until: facts.until,
             attempts: Attempts::default(),
+            refusals: Vec::new(),
             next: Next::Admit,
+            place,
+            cool_until: None,
+            skips_backoff: false,
+            saved_until: None,
         }
     }
 
+    /// Where the next attempt goes or, after a success, where that came from.
+    pub(crate) fn place(&self) -> Place {
+        self.place
+    }
+
     pub(crate) fn attempt(&self, number: u32) -> Option<&Attempt> {
-        self.attempts.get(number)
+        Some(&self.attempts.get(number)?.attempt)
+    }
+
+    /// Where attempt `number` went.
+    pub(crate) fn place_of(&self, number: u32) -> Place {
+        self.attempts
+            .get(number)
+            .map_or(self.place, |record| record.place)
+    }
+
+    /// When the oldest attempt that is running began.
+    pub(crate) fn round_began(&self) -> Instant {
+        self.attempts
+            .running()
+            .next()
+            .map_or(self.began, |oldest| oldest.at)
     }
 
     /// The attempt that leads to the next: the slow one for a hedge, and the best for a retry.
     pub(crate) fn previous(&self) -> Option<&Attempt> {
-        match self.attempts.next_role() {
-            Role::Hedge => self.attempts.history.last(),
+        let record = match self.attempts.next_role() {
+            Role::Hedge => self.attempts.all().next_back(),
             _ => self.attempts.best(),
-        }
+        };
+        Some(&record?.attempt)
     }
 
-    /// Whether the result that is kept for the caller is one that no retry would follow.
+    /// Whether the round has a result that no retry would follow.
     pub(crate) fn has_final_answer(&self) -> bool {
-        (self.attempts.best()).is_some_and(|best| best.verdict == Some(Verdict::Permanent))
+        (self.attempts.best())
+            .is_some_and(|best| best.attempt.verdict == Some(Verdict::Permanent) && !best.moves_on)
+    }
+
+    /// Whether the next attempt's result will take the place of the kept one, whatever it is. Another
+    /// endpoint's might be a refusal.
+    pub(crate) fn outdates_kept(&self) -> bool {
+        self.attempts.next_role() != Role::Hedge && self.place_of(self.attempts.kept) == self.place
     }
 
     pub(crate) fn next_number(&self) -> u32 {
-        self.attempts.next().number
+        self.attempts.count().saturating_add(1)
+    }
+
+    /// Keeps the request away from a service.
+    pub(crate) fn rule_out(&mut self, service: u16, reason: StopReason) {
+        if self.refusals.iter().all(|(other, _)| *other != service) {
+            self.refusals.push((service, reason));
+        }
     }
 
     /// The report of a request that has stopped for this `reason`.
     pub(crate) fn report(&self, reason: StopReason) -> Report {
-        let decisive = self.attempts.best().map_or(0, |best| best.number);
-        let mut report = Report::new(self.attempts.history.clone(), decisive, reason);
-        if let Some(notes) = &self.notes {
-            (report.hint, report.sums) = (notes.last_hint, notes.sums);
-        }
+        let history = self.attempts.all().map(|record| record.attempt).collect();
+        let mut report = Report::new(history, self.attempts.kept, reason);
+        report.hint = self
+            .attempts
+            .all()
+            .map(|record| record.hint)
+            .rfind(|hint| !hint.is_zero());
+        report.sums = self.attempts.sums.as_deref().copied().unwrap_or_default();
         report
-    }
-
-    pub(super) fn hook(&self) -> Hook {
-        self.notes.as_ref().map_or(Hook::None, |notes| notes.hook)
-    }
-
-    pub(super) fn notes(&mut self) -> &mut Notes {
-        self.notes.get_or_insert_default()
     }
 }

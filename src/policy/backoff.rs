@@ -36,7 +36,25 @@ impl fmt::Debug for Backoff {
     }
 }
 
+impl Default for Backoff {
+    fn default() -> Self {
+        Self {
+            base: Duration::from_millis(200),
+            factor: 2.0,
+            custom: None,
+            cap: None,
+            jitter: Jitter::Equal,
+        }
+    }
+}
+
 impl Backoff {
+    /// Whether its delays are the default ones, before jitter.
+    pub(super) fn is_default(&self) -> bool {
+        let delays = |of: &Self| (of.base, of.factor, of.cap());
+        self.custom.is_none() && delays(self) == delays(&Self::default())
+    }
+
     fn cap(&self) -> Duration {
         self.cap.unwrap_or(match self.custom {
             Some(_) => Duration::MAX,

@@ -22,10 +22,6 @@ pub struct Budget {
     pub(crate) per_second: f64,
     pub(crate) patience: Duration,
     pub(crate) max_waiters: usize,
-    /// What the user has set is held to exactly.
-    pub(crate) tokens_is_set: bool,
-    pub(crate) per_second_is_set: bool,
-    pub(crate) patience_is_set: bool,
 }
 
 impl Default for Budget {
@@ -36,19 +32,14 @@ impl Default for Budget {
             per_second: 0.05,
             patience: Duration::from_secs(3),
             max_waiters: 16_384,
-            tokens_is_set: false,
-            per_second_is_set: false,
-            patience_is_set: false,
         }
     }
 }
 
 impl Budget {
-    /// How many tokens a full bucket holds. By default it starts with 5, answers can raise that to 20,
-    /// and a later retry leaves the last token to a first one.
-    pub fn tokens(mut self, tokens: u32) -> Self {
-        (self.tokens, self.tokens_is_set) = (tokens, true);
-        self
+    /// How many tokens a bucket starts with, and how far time refills it. Answers can earn more. Default 5.
+    pub fn tokens(self, tokens: u32) -> Self {
+        Self { tokens, ..self }
     }
 
     /// Tokens gained for each answer that is not a transient failure. Default 0.2.
@@ -56,23 +47,21 @@ impl Budget {
         Self { per_answer, ..self }
     }
 
-    /// Tokens gained each second. A fleet gains this for each of its processes. Default 0.05,
-    /// and then a probe of a silent destination may go without a token.
-    pub fn per_second(mut self, per_second: f64) -> Self {
-        (self.per_second, self.per_second_is_set) = (per_second, true);
-        self
+    /// Tokens gained each second. A fleet gains this for each of its processes. Default 0.05.
+    pub fn per_second(self, per_second: f64) -> Self {
+        Self { per_second, ..self }
     }
 
-    /// How long after the bucket runs dry retries still wait for a token. Default 3 s. If you set
-    /// it, it is also the default of [`ride_out`](crate::PolicyBuilder::ride_out).
-    pub fn patience(mut self, patience: Duration) -> Self {
-        (self.patience, self.patience_is_set) = (patience, true);
-        self
+    /// How long after the bucket runs dry retries still wait for a token. Default 3 s.
+    pub fn patience(self, patience: Duration) -> Self {
+        Self { patience, ..self }
     }
 
-    /// How many retries may wait for one destination at once. Default 16,384.
-    pub fn max_waiters(mut self, max_waiters: usize) -> Self {
-        self.max_waiters = max_waiters;
-        self
+    /// How many attempts may wait for one destination at once. Default 16,384.
+    pub fn max_waiters(self, max_waiters: usize) -> Self {
+        Self {
+            max_waiters,
+            ..self
+        }
     }
 }

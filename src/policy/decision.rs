@@ -75,15 +75,15 @@ impl Settings {
     /// not understood counts only if the user has asked for that wait.
     pub(crate) fn saw_restart(&self, answer: Answer) -> bool {
         let is_unknown = matches!(answer, Answer::Value | Answer::Error(ErrorKind::Other));
-        answer.is_like_restart() || (is_unknown && self.ride_out_is_set)
+        answer.is_like_restart() || (is_unknown && self.unknown_is_restart)
     }
 
     /// How long a request that is alone saves its next attempt, so that its last comes as `ride_out`
-    /// ends. Its first two retries are not saved unless they are among its last two. Each of these
-    /// waits is twice the one before.
+    /// ends. Each of these waits is twice the one before. Most failures are brief, so its first two
+    /// retries keep their backoff, provided that two more can follow.
     pub(crate) fn saving(&self, progress: &Progress, answer: Answer, draw: f64) -> Duration {
         let left = self.max_attempts.saturating_sub(progress.attempts);
-        let spreads = self.saw_restart(answer) && (self.ride_out_is_set || !self.schedule_is_set);
+        let spreads = self.saw_restart(answer) && self.spreads;
         if !spreads
             || progress.step == 0
             || !(1..32).contains(&left)
@@ -97,6 +97,37 @@ impl Settings {
         // The last wait is cut little, or the request would not ride out all that was promised.
         self.backoff
             .below(wait, if left == 1 { wait / 32 } else { wait / 2 }, draw)
+    }
+
+    /// The least that a request waits once a rate limit has refused it three times. Under a cooldown its
+    /// last attempts must outlast a long window, so each wait is eight times the one before. Otherwise
+    /// hints that did not help show that many others wait too, so it spreads them at random over `ride_out`.
+    pub(crate) fn reserve(&self, progress: &Progress, draw: f64) -> Duration {
+        let left = self.max_attempts.saturating_sub(progress.attempts);
+        let Some(limit) = progress.limit.filter(|_| progress.attempts > 2 && left > 0) else {
+            return Duration::ZERO;
+        };
+        if self.cooldown {
+            return limit.latest().saturating_sub(progress.elapsed) / 8_u32.saturating_pow(left);
+        }
+        let remaining = self
+            .ride_out
+            .min(limit.latest())
+            .saturating_sub(progress.elapsed);
+        let wait = remaining / (2_u32.saturating_pow(left) - 1);
+        self.backoff.below(wait, wait, draw) * u32::from(self.spreads && !progress.hint.is_zero())
+    }
+
+    /// The verdict on an HTTP status.
+    #[inline]
+    pub(crate) fn classify(&self, status: u16) -> Verdict {
+        match status {
+            _ if self.elsewhere.contains(status) => Verdict::Elsewhere,
+            _ if self.not_applied.contains(status) => Verdict::NotApplied,
+            _ if self.statuses.contains(status) => Verdict::Transient,
+            ..400 => Verdict::Success,
+            _ => Verdict::Permanent,
+        }
     }
 
     /// Whether nothing but a success or a lasting failure ends a request with this `limit`.
@@ -121,7 +152,7 @@ impl Settings {
     }
 
     /// The wait that obeys `hint`, if one fits.
-    pub(crate) fn hinted(
+    fn hinted(
         &self,
         hint: Duration,
         elapsed: Duration,
@@ -179,7 +210,7 @@ impl Settings {
         verdict: Verdict,
         elapsed: Duration,
     ) -> Progress {
-        let (verdict, hint) = verdict.split();
+        let (verdict, hint, _) = verdict.split();
         Progress {
             attempts,
             step: attempts.max(1),

@@ -18,6 +18,6 @@ pub use invalid::BuildError;
 pub use settings::{Hedge, PolicyBuilder};
 pub(crate) use settings::{HookFuture, Settings};
 pub use simulate::{SimulateError, Simulation};
-#[cfg(feature = "config")]
-pub(crate) use statuses::Statuses;
 pub use value::Policy;
+#[cfg(feature = "config")]
+pub(crate) use {settings::RESUME_AFTER, statuses::Statuses};

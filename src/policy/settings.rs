@@ -24,28 +24,34 @@ type Hook = dyn Fn(Parts, Attempt) -> HookFuture<Parts> + Send + Sync;
 
 const RIDE_OUT: Duration = Duration::from_secs(15);
 const DEADLINE: Duration = Duration::from_secs(30);
+const ATTEMPTS: u32 = 5;
+pub(crate) const RESUME_AFTER: Duration = Duration::from_secs(30);
 
 /// The builder's method of the same name says what each field means.
 #[derive(Clone, Debug)]
 pub(crate) struct Settings {
     pub max_attempts: u32,
     pub backoff: Backoff,
-    /// Whether the user has set the attempts or the delays.
-    pub schedule_is_set: bool,
     pub ride_out: Duration,
-    pub ride_out_is_set: bool,
+    pub written: Written,
+    /// `build` works these three out from what was written. The second says whether a failure of an
+    /// unknown kind counts as a restart.
+    pub spreads: bool,
+    pub unknown_is_restart: bool,
     pub deadline: Option<Duration>,
-    pub deadline_is_set: bool,
     pub attempt_timeout: Option<Duration>,
     pub total_timeout: Option<Duration>,
     pub idle_timeout: Option<Duration>,
-    pub idle_timeout_is_set: bool,
+    /// With no `idle_timeout`, how long a download may crawl before a resume is tried beside it.
+    pub resume_after: Option<Duration>,
     pub resume: bool,
     pub hedge: Option<Hedge>,
     pub budget: Option<Budget>,
     pub cooldown: bool,
     pub inner_layer_decides: bool,
     pub statuses: Statuses,
+    pub not_applied: Statuses,
+    pub elsewhere: Statuses,
     /// One bit for each code that was listed.
     pub grpc_codes: u32,
     pub classify_response: Option<UserFn<HeadClassifier>>,
@@ -60,32 +66,52 @@ pub(crate) struct Settings {
     pub before_retry: Option<UserFn<Hook>>,
 }
 
+/// The settings whose defaults depend on others, as they were written. `None` is "auto".
+#[derive(Clone, Default)]
+pub(crate) struct Written {
+    pub spread: Option<bool>,
+    pub deadline: Option<Option<Duration>>,
+}
+
+// Two policies that act alike look alike.
+partial_debug!(Written);
+
+impl Settings {
+    /// Replaces each "auto" with its value.
+    pub(super) fn resolve(mut self) -> Self {
+        let has_own_ride_out = self.ride_out != RIDE_OUT;
+        let has_own_schedule = !self.backoff.is_default() || self.max_attempts < ATTEMPTS;
+        self.spreads = (self.written.spread).unwrap_or(has_own_ride_out || !has_own_schedule);
+        self.unknown_is_restart = has_own_ride_out || self.written.spread == Some(true);
+        let longest_wait = self.ride_out.max(self.attempt_timeout.unwrap_or_default());
+        self.deadline =
+            (self.written.deadline).unwrap_or(Some(DEADLINE.max(longest_wait.saturating_mul(2))));
+        self
+    }
+}
+
 impl Default for Settings {
     fn default() -> Self {
         Self {
-            max_attempts: 5,
-            backoff: Backoff {
-                base: Duration::from_millis(200),
-                factor: 2.0,
-                custom: None,
-                cap: None,
-                jitter: Jitter::Equal,
-            },
-            schedule_is_set: false,
+            max_attempts: ATTEMPTS,
+            backoff: Backoff::default(),
             ride_out: RIDE_OUT,
-            ride_out_is_set: false,
+            written: Written::default(),
+            spreads: true,
+            unknown_is_restart: false,
             deadline: Some(DEADLINE),
-            deadline_is_set: false,
             attempt_timeout: None,
             total_timeout: None,
             idle_timeout: None,
-            idle_timeout_is_set: false,
+            resume_after: Some(RESUME_AFTER),
             resume: true,
             hedge: None,
             budget: Some(Budget::default()),
             cooldown: false,
             inner_layer_decides: true,
             statuses: Statuses::new((500..=599).chain([429])).unwrap_or_default(),
+            not_applied: Statuses::default(),
+            elsewhere: Statuses::default(),
             grpc_codes: 0,
             classify_response: None,
             classify_body: None,
@@ -118,7 +144,7 @@ pub enum Hedge {
 pub struct PolicyBuilder {
     pub(crate) settings: Settings,
     /// A status and a gRPC code that the settings have no room for. `build` refuses them.
-    bad_status: Option<u16>,
+    bad_status: Option<(&'static str, u16)>,
     bad_code: Option<i32>,
 }
 
@@ -127,25 +153,25 @@ impl PolicyBuilder {
     /// The most attempts for one request, the first and any hedges included. Default 5.
     pub fn max_attempts(mut self, attempts: u32) -> Self {
         self.settings.max_attempts = attempts;
-        self.with_own_schedule()
+        self
     }
 
     /// The delay after the first failure. Default 200 ms. Zero yields without a timer.
     pub fn base(mut self, base: Duration) -> Self {
         (self.settings.backoff.base, self.settings.backoff.custom) = (base, None);
-        self.with_own_schedule()
+        self
     }
 
     /// How much each delay grows over the one before. Default 2.
     pub fn factor(mut self, factor: f64) -> Self {
         (self.settings.backoff.factor, self.settings.backoff.custom) = (factor, None);
-        self.with_own_schedule()
+        self
     }
 
     /// The longest delay, unless a server asks for more. Default 10 s, or the base if that is longer.
     pub fn cap(mut self, cap: Duration) -> Self {
         self.settings.backoff.cap = Some(cap);
-        self.with_own_schedule()
+        self
     }
 
     /// The same delay after every failure, before jitter.
@@ -157,7 +183,7 @@ impl PolicyBuilder {
     /// [`cap`](Self::cap) that you set.
     pub fn delay_fn(mut self, delay: impl Fn(u32) -> Duration + Send + Sync + 'static) -> Self {
         self.settings.backoff.custom = Some(UserFn(Arc::new(delay)));
-        self.with_own_schedule()
+        self
     }
 
     /// How delays are spread, after the cap. Default [`Jitter::Equal`].
@@ -169,20 +195,24 @@ impl PolicyBuilder {
     /// How long requests wait for a destination that is down: it gives nobody a healthy answer, and
     /// fails as in a restart. Past that, failures return at once until it answers. Default 15 s.
     ///
-    /// A request that is alone spreads its last attempts over this time. If you set its attempts or
-    /// its delays, it does so only if you set this as well. Zero turns all this waiting off.
+    /// Zero turns this waiting off.
     pub fn ride_out(mut self, ride_out: Duration) -> Self {
-        (self.settings.ride_out, self.settings.ride_out_is_set) = (ride_out, true);
-        if !self.settings.deadline_is_set {
-            self.settings.deadline = Some(DEADLINE.max(ride_out.saturating_mul(2)));
-        }
+        self.settings.ride_out = ride_out;
         self
     }
 
-    /// No attempt starts this long after the first, or later. It cuts off nothing that is in
-    /// flight. Default 30 s, or twice [`ride_out`](Self::ride_out) if that is longer.
+    /// Whether a request that meets a restart alone spreads its last attempts over
+    /// [`ride_out`](Self::ride_out), in place of its backoff. By default it does, unless the backoff is
+    /// your own or there are fewer than 5 attempts, and `ride_out` is its default.
+    pub fn spread(mut self, spread: bool) -> Self {
+        self.settings.written.spread = Some(spread);
+        self
+    }
+
+    /// No attempt starts this long after the first, or later. It cuts off nothing that is in flight.
+    /// Default 30 s, or twice [`ride_out`](Self::ride_out) or [`attempt_timeout`](Self::attempt_timeout) if that is longer.
     pub fn deadline(mut self, deadline: impl Into<Option<Duration>>) -> Self {
-        (self.settings.deadline, self.settings.deadline_is_set) = (deadline.into(), true);
+        self.settings.written.deadline = Some(deadline.into());
         self
     }
 
@@ -200,12 +230,9 @@ impl PolicyBuilder {
 
     /// Cuts off a client's upload or response body when the peer has let nothing move for this long.
     /// Time spent waiting for the upload's source or the response's reader does not count.
-    /// Default 30 s for a body that can be [resumed](crate::RetryLayer::resuming), and otherwise none.
+    /// By default nothing is cut off, and a download that crawls for 30 s is [resumed](crate::RetryLayer::resuming) if it can be.
     pub fn idle_timeout(mut self, timeout: impl Into<Option<Duration>>) -> Self {
-        (
-            self.settings.idle_timeout,
-            self.settings.idle_timeout_is_set,
-        ) = (timeout.into(), true);
+        (self.settings.idle_timeout, self.settings.resume_after) = (timeout.into(), None);
         self
     }
 
@@ -220,15 +247,11 @@ impl PolicyBuilder {
     /// multiply the load on a failing destination by `max_attempts`.
     pub fn budget(mut self, budget: impl Into<Option<Budget>>) -> Self {
         self.settings.budget = budget.into();
-        if !self.settings.ride_out_is_set {
-            let own = self.settings.budget.filter(|budget| budget.patience_is_set);
-            self.settings.ride_out = own.map_or(RIDE_OUT, |budget| budget.patience);
-        }
         self
     }
 
-    /// After a destination asks one request to wait, others to it wait too, if that fits their
-    /// deadline. Default off.
+    /// Whether first attempts wait too, for a destination's hints, for the pace that its rate limit
+    /// allows, and while it is down. Turn it on for a batch. Default off.
     pub fn cooldown(mut self, shared: bool) -> Self {
         self.settings.cooldown = shared;
         self
@@ -246,9 +269,32 @@ impl PolicyBuilder {
 impl PolicyBuilder {
     /// The transient HTTP statuses, in place of the default: 429 and every 5xx.
     pub fn statuses(mut self, statuses: impl IntoIterator<Item = u16>) -> Self {
-        let statuses = Statuses::new(statuses);
-        (self.settings.statuses, self.bad_status) = (statuses.unwrap_or_default(), statuses.err());
+        self.settings.statuses = self.checked("statuses", statuses);
         self
+    }
+
+    /// The statuses with which your server says that it did nothing, so that even a POST is retried.
+    /// Default none, since a 429 or a 503 can follow a partial write.
+    pub fn not_applied(mut self, statuses: impl IntoIterator<Item = u16>) -> Self {
+        self.settings.not_applied = self.checked("not_applied", statuses);
+        self
+    }
+
+    /// The statuses that get [`Verdict::Elsewhere`], such as a 404 from a mirror that may lack a file. Default none.
+    pub fn elsewhere(mut self, statuses: impl IntoIterator<Item = u16>) -> Self {
+        self.settings.elsewhere = self.checked("elsewhere", statuses);
+        self
+    }
+
+    fn checked(
+        &mut self,
+        field: &'static str,
+        statuses: impl IntoIterator<Item = u16>,
+    ) -> Statuses {
+        self.bad_status.take_if(|(other, _)| *other == field);
+        Statuses::new(statuses)
+            .inspect_err(|bad| self.bad_status = Some((field, *bad)))
+            .unwrap_or_default()
     }
 
     /// The transient gRPC codes, such as `tonic::Code::Unavailable`. Listing any declares the
@@ -375,9 +421,8 @@ impl PolicyBuilder {
     /// The head it returns is used from then on. An error ends the request, or for a hedge only
     /// calls that off. It does not run for closures.
     ///
-    /// On a client it runs after the backoff and before any wait for a hint or the budget. If that
-    /// wait is longer than 5 s, it runs once more from the same head. To retry at another host, use
-    /// [`Endpoints`](crate::Endpoints).
+    /// It runs once for each attempt, just before that is sent. The budget and the hints are those of
+    /// the request's own host, so to retry at another, use [`Endpoints`](crate::Endpoints).
     ///
     /// ```
     /// use tower_reprise::{Answer, BoxError, Policy, Verdict};
@@ -409,11 +454,6 @@ impl PolicyBuilder {
 }
 
 impl PolicyBuilder {
-    fn with_own_schedule(mut self) -> Self {
-        self.settings.schedule_is_set = true;
-        self
-    }
-
     /// Finds the first setting that is not valid.
     pub(super) fn check(&self) -> Result<(), BuildError> {
         fn require<T: std::fmt::Debug>(
@@ -451,7 +491,7 @@ impl PolicyBuilder {
             require("budget.per_second", budget.per_second, is_rate, rule)?;
         }
         let rule = "must be a status from 100 to 599";
-        (self.bad_status).map_or(Ok(()), |s| Err(BuildError::new("statuses", s, rule)))?;
+        (self.bad_status).map_or(Ok(()), |(field, s)| Err(BuildError::new(field, s, rule)))?;
         let rule = "must be a gRPC code for a failure, from 1 to 16";
         (self.bad_code).map_or(Ok(()), |c| Err(BuildError::new("grpc_codes", c, rule)))
     }

@@ -43,8 +43,7 @@ pub(crate) fn simulate(settings: &Settings, statuses: &[u16]) -> Result<Simulati
     let mut elapsed = Duration::ZERO;
     for attempts in 1..=MOST_ATTEMPTS {
         let status = *statuses.get(delays.len()).unwrap_or(last);
-        let progress =
-            settings.plain_progress(attempts, settings.statuses.classify(status), elapsed);
+        let progress = settings.plain_progress(attempts, settings.classify(status), elapsed);
         match settings.delay(&progress, 1.0) {
             Ok(delay) => {
                 let saving = settings.saving(&progress, Answer::Status(status), 1.0);

@@ -1,9 +1,7 @@
 use std::fmt;
 use std::ops::RangeInclusive;
 
-use crate::report::Verdict;
-
-/// The statuses that are worth another try.
+/// A set of statuses.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(crate) struct Statuses([u64; 10]);
 
@@ -23,21 +21,16 @@ impl Statuses {
     }
 
     #[inline]
-    pub(crate) fn classify(&self, status: u16) -> Verdict {
-        let word = self.0.get(usize::from(status / 64)).unwrap_or(&0);
-        if word >> (status % 64) & 1 == 1 {
-            Verdict::Transient
-        } else if status < 400 {
-            Verdict::Success
-        } else {
-            Verdict::Permanent
-        }
+    pub(crate) fn contains(&self, status: u16) -> bool {
+        self.0
+            .get(usize::from(status / 64))
+            .is_some_and(|word| word >> (status % 64) & 1 == 1)
     }
 }
 
 impl fmt::Debug for Statuses {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let listed = Self::VALID.filter(|status| self.classify(*status).is_transient());
+        let listed = Self::VALID.filter(|status| self.contains(*status));
         let listed: Vec<_> = listed.collect();
         let runs = listed.chunk_by(|a, b| a + 1 == *b);
         f.debug_list()

@@ -50,12 +50,12 @@ impl Policy {
 
     /// One attempt. Requests are not copied or recorded.
     pub fn never() -> Self {
-        Self(Arc::new(Self::builder().max_attempts(1).settings))
+        Self(Arc::new(Self::builder().max_attempts(1).settings.resolve()))
     }
 
-    /// The verdict on an HTTP status, going by the policy's `statuses` alone.
+    /// The verdict on an HTTP status, going by the policy's lists of statuses alone.
     pub fn classify(&self, status: u16) -> Verdict {
-        self.0.statuses.classify(status)
+        self.0.classify(status)
     }
 
     /// What follows when attempt number `attempt` of a request that is safe to repeat ends with
@@ -84,6 +84,6 @@ impl PolicyBuilder {
     /// The policy, or the first setting that is not valid.
     pub fn build(self) -> Result<Policy, BuildError> {
         self.check()?;
-        Ok(Policy(Arc::new(self.settings)))
+        Ok(Policy(Arc::new(self.settings.resolve())))
     }
 }

@@ -22,7 +22,7 @@ pub struct Attempt {
     /// The wait that followed it: the backoff, and any time spent waiting for a token.
     pub wait: Option<Duration>,
     /// Its endpoint's place in the route's list, from 1.
-    pub(crate) endpoint: Option<NonZeroU16>,
+    endpoint: Option<NonZeroU16>,
 }
 
 /// The names of a route's endpoints, in their order.
@@ -57,8 +57,8 @@ impl Attempt {
     }
 
     /// This attempt, at the endpoint with this index.
-    pub(crate) fn at(mut self, index: Option<usize>) -> Self {
-        self.endpoint = index.and_then(|index| NonZeroU16::new(u16::try_from(index + 1).ok()?));
+    pub(crate) fn at(mut self, index: Option<u16>) -> Self {
+        self.endpoint = index.and_then(|index| NonZeroU16::new(index.wrapping_add(1)));
         self
     }
 
@@ -140,6 +140,12 @@ impl Answer {
             self,
             Self::Status(429 | 500..) | Self::Grpc(2 | 8 | 13..=15)
         )
+    }
+
+    /// Whether it says that this server will not serve the request, and not that it is in trouble.
+    pub(crate) fn is_refusal(self) -> bool {
+        // NOT_FOUND, PERMISSION_DENIED, UNIMPLEMENTED and UNAUTHENTICATED.
+        matches!(self, Self::Status(400..=428 | 430..=499) | Self::Grpc(5 | 7 | 12 | 16))
     }
 
     /// Whether the connection may be the cause, if this is a transient failure.

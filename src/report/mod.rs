@@ -21,4 +21,5 @@ pub(crate) use request::Sums;
 pub(crate) use stop::Protocol;
 pub use stop::{Outcome, StopReason};
 pub use typed_error::TypedError;
+pub(crate) use verdict::Cause;
 pub use verdict::{Scan, Verdict, Wait};

@@ -69,7 +69,7 @@ impl Report {
     /// This report of a first-try success, at the endpoint with this index among these names.
     pub(crate) fn at(mut self, index: usize, names: &EndpointNames) -> Self {
         if let History::Only([only]) = &mut self.history {
-            *only = only.at(Some(index));
+            *only = only.at(index.try_into().ok());
         }
         self.endpoints = Some(names.clone());
         self
@@ -175,7 +175,7 @@ impl Report {
         match self.stop {
             Succeeded | Permanent | BodyFailed | Unreported => false,
             NotResumable | Changed | BadRange => false,
-            BudgetEmpty | DestinationDown | TooManyWaiting => true,
+            BudgetEmpty | DestinationDown | TooManyWaiting | RateLimited => true,
             HintTooLong | ServerRefused | Unsafe | InnerLayer => true,
             CallerDeadline if self.hint.is_some() => true,
             Deadline | TotalTimeout | CallerDeadline if !self.total_wait().is_zero() => true,
@@ -206,6 +206,9 @@ impl Report {
             }
             (StopReason::Permanent, Some(Answer::Grpc(_)), _) => {
                 "; if it would, list it in `grpc_codes`"
+            }
+            (StopReason::Unsafe, Some(Answer::Status(429)), Protocol::Http) => {
+                "; if this server does nothing before it answers 429, list that in `not_applied`"
             }
             (StopReason::Unsafe, _, Protocol::Http) => {
                 "; if a repeat is harmless, make its policy `idempotent`, or send an `Idempotency-Key` (a \

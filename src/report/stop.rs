@@ -46,6 +46,9 @@ stop_reasons! {
         "the destination has given no request a healthy answer for as long as this one \
          could wait; retries resume when it does, or raise `ride_out` and any `deadline` (after a \
          failure such as a 500, the `budget`'s `patience`)",
+    RateLimited = "rate_limited":
+        "the destination's rate limit left no turn for a retry before the deadline; raise `deadline`, \
+         and for a batch turn on `cooldown`",
     TooManyWaiting = "too_many_waiting":
         "too many retries are already waiting for this destination; raise the `budget`'s \
          `max_waiters`",

@@ -22,8 +22,6 @@ use crate::report::{BoxError, Error, Report, StopReason};
 /// This many new bytes renew the policy's attempts and time limits. Under the default idle limit, a
 /// connection that takes longer than that limit to bring them has stalled.
 const PROGRESS: u64 = 4096;
-/// The default `idle_timeout` of a body that can be resumed.
-const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 /// Frames skipped in one turn, so that a part which is always ready cannot hog the thread.
 const TURN: usize = 256;
 
@@ -126,7 +124,7 @@ impl<N: NextPart<R>, R: Body<Data = Bytes, Error: Into<BoxError>>> ResumingBody<
                 }
             }
             // Nobody asked for this limit, so it must not end a download that would finish.
-            Read::Stalled if !route.settings().idle_timeout_is_set && route.has_time() => {
+            Read::Stalled if route.settings().resume_after.is_some() && route.has_time() => {
                 part.idle.as_mut().map(Idle::double);
                 part.given = 0;
             }
@@ -241,19 +239,15 @@ impl<N> Request<N> {
 }
 
 fn idle_timeout(route: &Route) -> Option<Duration> {
-    match route.settings().idle_timeout_is_set {
-        true => route.settings().idle_timeout,
-        false => Some(IDLE_TIMEOUT),
-    }
+    route
+        .settings()
+        .idle_timeout
+        .or(route.settings().resume_after)
 }
 
 /// The timer of one part.
 fn idle(route: &Route) -> Option<Idle> {
-    let least = if route.settings().idle_timeout_is_set {
-        1
-    } else {
-        PROGRESS
-    };
+    let least = route.settings().resume_after.map_or(1, |_| PROGRESS);
     Idle::of_body(idle_timeout(route), route).map(|idle| idle.expecting(least))
 }
 

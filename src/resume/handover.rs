@@ -108,8 +108,9 @@ where
         let took = exchange.now().saturating_duration_since(began);
         report = Report::first_try(Answer::Status(response.status().as_u16()), Some(took));
     }
-    let (number, took) = (report.decisive()).map_or((1, None), |won| (won.number, won.duration));
-    download.source = exchange.source(number, response.extensions());
+    let took = report.decisive().and_then(|won| won.duration);
+    download.source =
+        (report.decisive()).and_then(|won| exchange.source(won, response.extensions()));
     let request = Continuation::new(exchange.take(), report, rest);
     let body = ResumingBody::new(
         request,

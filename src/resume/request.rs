@@ -23,6 +23,9 @@ pub(super) enum Why {
     Unusable(StopReason),
 }
 
+/// A resume's answer, as [`poll`](NextPart::poll) describes it.
+type Fetched<R> = (Held<R>, Option<u64>, usize);
+
 /// A [`Continuation`], without the types of its service.
 pub(super) trait NextPart<R: Body> {
     fn route(&self) -> &Route;
@@ -39,7 +42,7 @@ pub(super) trait NextPart<R: Body> {
 
     /// The next success, with a hash of the URL that it came from and its endpoint's index. `None`
     /// if the request has stopped without one.
-    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Option<(Held<R>, Option<u64>, usize)>>;
+    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Option<Fetched<R>>>;
 
     /// Stops asking, because the response that gave the last bytes goes on after all.
     fn call_off(&mut self);
@@ -92,10 +95,10 @@ where
         }
     }
 
-    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Option<(Held<R>, Option<u64>, usize)>> {
-        Poll::Ready(ready!(self.poll(cx)).map(|(response, number)| {
-            let source = self.exchange.source(number, response.extensions());
-            (response, source, self.exchange.endpoint())
+    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Option<Fetched<R>>> {
+        Poll::Ready(ready!(self.poll(cx)).map(|(response, attempt)| {
+            let source = self.exchange.source(&attempt, response.extensions());
+            (response, source, attempt.endpoint_index().unwrap_or(0))
         }))
     }
 

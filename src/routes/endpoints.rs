@@ -6,7 +6,7 @@ use std::sync::Arc;
 use http::{HeaderMap, HeaderName, HeaderValue, Uri};
 
 use super::matcher::Match;
-use crate::destination::Destination;
+use crate::destination::Key;
 use crate::http::{Address, Addresses, Forwarding, port};
 use crate::policy::BuildError;
 use crate::report::EndpointNames;
@@ -162,8 +162,8 @@ pub struct Endpoints {
 pub(crate) struct Checked {
     pub addresses: Arc<Addresses>,
     pub names: EndpointNames,
-    pub destinations: Vec<Destination>,
-    /// How many come before the fallbacks.
+    pub keys: Vec<Key>,
+    /// How many are replicas. With none, the first is the request's own host.
     pub replicas: usize,
 }
 
@@ -202,7 +202,7 @@ impl Endpoints {
     pub(super) fn check(
         &self,
         requests: &Match,
-        route: Destination,
+        route: Key,
     ) -> Result<Option<Checked>, BuildError> {
         let host = requests.host.as_deref().filter(|host| !host.contains('*'));
         let own = self
@@ -234,7 +234,7 @@ impl Endpoints {
                     .address(field == "fallbacks")
                     .map_err(|problem| refuse(&problem))?;
                 let url = normal(&address);
-                let destination = route.at(&url);
+                let destination = route.and(&url);
                 if !urls.insert(url) {
                     return Err(refuse("this endpoint is listed twice"));
                 }
@@ -247,11 +247,11 @@ impl Endpoints {
                 .iter()
                 .map(|(_, name, _)| name.as_str().into())
                 .collect(),
-            destinations: all.iter().map(|(.., destination)| *destination).collect(),
+            keys: all.iter().map(|(.., destination)| *destination).collect(),
             addresses: Arc::new(Addresses::new(
                 all.into_iter().map(|(address, ..)| address).collect(),
             )),
-            replicas: self.replicas.as_ref().map_or(1, Vec::len),
+            replicas: self.replicas.as_ref().map_or(0, Vec::len),
         }))
     }
 }

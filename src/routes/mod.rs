@@ -8,7 +8,6 @@ mod pattern;
 mod set;
 mod specificity;
 
-pub(crate) use endpoints::Checked;
 pub use endpoints::{Endpoint, Endpoints};
 pub use matcher::Match;
 pub(crate) use set::Entry;

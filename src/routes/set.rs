@@ -4,7 +4,7 @@ use std::sync::Arc;
 use super::endpoints::{Checked, Endpoints};
 use super::index::Index;
 use super::matcher::Match;
-use crate::destination::Destination;
+use crate::destination::Key;
 use crate::policy::{BuildError, Policy};
 
 /// A policy for each route, and one for all other requests.
@@ -34,7 +34,7 @@ pub struct Routes {
 #[derive(Clone)]
 pub(crate) struct Entry {
     pub name: Arc<str>,
-    pub destination: Destination,
+    pub destination: Key,
     pub policy: Policy,
     pub endpoints: Option<Arc<Checked>>,
 }
@@ -72,7 +72,7 @@ impl From<Policy> for Routes {
         Self {
             default: Entry {
                 name: "default".into(),
-                destination: Destination::route(""),
+                destination: Key::default().and(""),
                 policy,
                 endpoints: None,
             },
@@ -125,7 +125,7 @@ impl RoutesBuilder {
             }
             (index.insert(requests, at, &place)).map_err(|error| error.at(place(at)))?;
             let covered = (&requests.host, &requests.path, &requests.methods);
-            let destination = Destination::route(&format!("{covered:?}"));
+            let destination = Key::default().and(format!("{covered:?}"));
             let endpoints = endpoints.check(requests, destination);
             entries.push(Entry {
                 endpoints: endpoints

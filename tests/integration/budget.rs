@@ -83,11 +83,13 @@ async fn retries_that_work_are_free() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn each_authority_has_a_bucket_that_clones_share() {
+async fn each_origin_has_a_bucket_that_clones_share() {
     let layer = layer(greedy(still(2)));
     for (uri, retries) in [
         (HOST, 2),
-        ("https://HOST.Test/other", 0),
+        ("http://HOST.Test:80/other", 0),
+        ("https://host.test/", 2),
+        ("https://host.test:443/", 0),
         ("http://host.test:8080/", 2),
         ("http://host.test:8081/", 2),
         ("http://most.test:8081/", 2),
@@ -102,7 +104,7 @@ async fn each_authority_has_a_bucket_that_clones_share() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_dry_bucket_is_waited_for_and_then_failures_return_at_once() {
+async fn a_dry_bucket_is_waited_for_and_then_a_first_retry_waits_half_a_second() {
     let layer = layer(by_tokens(small(1).per_second(0.0)));
     let start = Instant::now();
     let (outcome, report) = send(&layer, &script([503]), get()).await;
@@ -117,8 +119,8 @@ async fn a_dry_bucket_is_waited_for_and_then_failures_return_at_once() {
 
     let (_, report) = send(&layer, &script([503]), get()).await;
     assert_eq!(
-        (report.delays(), report.stop_reason()),
-        (vec![], StopReason::BudgetEmpty)
+        (report.total_wait(), report.stop_reason()),
+        (ms(500), StopReason::BudgetEmpty)
     );
 }
 
@@ -160,7 +162,7 @@ async fn an_invited_retry_waits_for_its_token_until_the_deadline() {
         (0.0, None, 2, 6),
     ] {
         let budget = small(1).per_second(per_second);
-        let hinted = || status(429).header("retry-after", "1");
+        let hinted = || status(503).header("retry-after", "1");
         let start = Instant::now();
         let policy = by_tokens(budget).deadline(deadline);
         let (outcome, report, _) = play(policy, [hinted(), hinted(), status(200)], get()).await;
@@ -170,7 +172,7 @@ async fn an_invited_retry_waits_for_its_token_until_the_deadline() {
         );
         assert_eq!(
             report.stop_reason() == StopReason::BudgetEmpty,
-            outcome.unwrap().status() == 429
+            outcome.unwrap().status() == 503
         );
     }
 }
@@ -251,11 +253,10 @@ async fn flood(layer: &RetryLayer, hosts: std::ops::Range<u32>) {
 }
 
 fn once(budget: Budget) -> PolicyBuilder {
-    exact()
+    by_tokens(budget)
         .base(Duration::ZERO)
         .max_attempts(2)
         .deadline(None)
-        .budget(budget)
 }
 
 async fn tokens_left(layer: &RetryLayer, uri: &str) -> u32 {
@@ -276,10 +277,6 @@ async fn a_full_ledger_forgets_a_quarter_and_keeps_those_that_are_busy_dry_or_wa
             (spend(&layer, &busy).await, tokens_left(&layer, &dry).await),
             (1, 3)
         );
-        send(&layer, &script([200]), request("GET", &busy, ""))
-            .await
-            .0
-            .unwrap();
         for _ in 0..2 {
             let mut request = request("GET", &waited, "");
             let patient = once(still(1).patience(secs(9))).build().unwrap();
@@ -290,7 +287,15 @@ async fn a_full_ledger_forgets_a_quarter_and_keeps_those_that_are_busy_dry_or_wa
         }
     }
 
-    flood(&layer, 0..8200).await;
+    flood(&layer, 0..8000).await;
+    sleep(ms(1)).await;
+    for busy in uris("busy") {
+        send(&layer, &script([200]), request("GET", &busy, ""))
+            .await
+            .0
+            .unwrap();
+    }
+    flood(&layer, 8000..8200).await;
     for (busy, dry) in uris("busy").zip(uris("dry")) {
         assert_eq!(
             (
@@ -341,7 +346,7 @@ async fn the_first_waiter_sleeps_just_until_the_next_token() {
 
 #[tokio::test(start_paused = true)]
 async fn by_default_a_dead_host_or_tenant_leaves_the_others_their_retries() {
-    let layer = layer(tower_reprise::Policy::builder());
+    let layer = layer(tower_reprise::Policy::builder().ride_out(secs(0)));
     let attempts = async |uri, key: Option<&str>| {
         let mut request = request("GET", uri, "");
         key.map(|key| {
@@ -349,7 +354,7 @@ async fn by_default_a_dead_host_or_tenant_leaves_the_others_their_retries() {
                 .extensions_mut()
                 .insert(Override::new().budget_key(key))
         });
-        send(&layer, &script([429]), request).await.1.attempts()
+        send(&layer, &script([500]), request).await.1.attempts()
     };
     for (uri, key) in [
         (HOST, None),
@@ -442,10 +447,10 @@ async fn a_retry_that_is_only_as_slow_as_the_failures_does_not_count_as_working(
 }
 
 #[tokio::test(start_paused = true)]
-async fn the_end_of_an_outage_brings_two_tokens_unless_the_rate_is_set() {
+async fn the_end_of_an_outage_brings_two_tokens_unless_time_gives_none() {
     for (budget, retries) in [
         (Budget::default(), 2),
-        (Budget::default().per_second(0.05), 0),
+        (Budget::default().per_second(0.0), 0),
     ] {
         let layer = layer(
             exact()

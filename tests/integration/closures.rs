@@ -131,7 +131,7 @@ async fn one_budget_serves_results_of_different_types() {
         .tokens(3)
         .per_second(0.0)
         .patience(secs(0));
-    let retry = layer(exact().max_attempts(3).budget(budget));
+    let retry = layer(exact().max_attempts(3).budget(budget).ride_out(secs(0)));
     let numbers = retry
         .run_typed((), async |_| Err::<u32, _>(DbError::Busy(ms(1))), judge)
         .await;

@@ -23,8 +23,8 @@ async fn a_download_goes_on_at_another_replica_or_returns_to_the_one_that_has_it
     let own = Step::file(bytes.clone());
     for (elsewhere, expected) in [
         (own.clone(), "a b"),
-        (Step::file(noise(50_000, 2)), "a b 200 a 200 a"),
-        (status(404), "a b 200 a 200 a"),
+        (Step::file(noise(50_000, 2)), "a b 400 a 200 a"),
+        (status(404), "a b 400 a 200 a"),
     ] {
         let fleet = Fleet::default().with("a", [own.clone().break_after(20_000)]);
         let hosts = ["a", "b", "c", "d", "e", "f"];
@@ -98,53 +98,5 @@ async fn each_replica_must_show_by_itself_that_it_checks_a_date() {
         .with("b", careful);
     let (read, report) = download(&fleet, replicas(&["a", "b"])).await;
     assert!(read == [b'A'; 10_000], "{report:#}");
-    assert_eq!(fleet.counts(["a", "b"]), [3, 5]);
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_short_part_is_followed_at_another_replica_when_its_own_has_no_token_left() {
-    let whole = crate::resuming::answer(200, &[("etag", "\"1\"")], "0123456789");
-    let short = crate::resuming::answer(
-        206,
-        &[("etag", "\"1\""), ("content-range", "bytes 0-5/10")],
-        "012345",
-    );
-    let fleet = Fleet::default()
-        .with(
-            "a",
-            [
-                whole.clone().break_after(3),
-                status(503).after(ms(100)),
-                whole,
-            ],
-        )
-        .with("b", [short, status(503)]);
-    let budget = crate::budget::still(1).per_answer(0.0).patience(secs(1));
-    let layer = in_order(
-        exact().budget(budget).ride_out(secs(0)),
-        replicas(&["a", "b"]),
-    );
-    let mut body = layer
-        .clone()
-        .resuming()
-        .layer(fleet.client())
-        .call(get())
-        .await
-        .unwrap()
-        .into_body();
-    tokio::spawn(fleet.send(&layer, get()));
-    tokio::time::sleep(ms(1)).await;
-    for _ in 0..2 {
-        assert!(
-            http_body_util::BodyExt::frame(&mut body)
-                .await
-                .unwrap()
-                .is_ok()
-        );
-    }
-    // Another request's retry waits for `b`'s only token, and gets it when the short part ends.
-    tokio::time::sleep(ms(200)).await;
-    let rest = read_all(&mut body).await;
-    let reason = rest.1.map(|error| format!("{:#}", error.report()));
-    assert_eq!((&rest.0[..], reason), (&b"6789"[..], None));
+    assert_eq!(fleet.counts(["a", "b"]), [2, 4]);
 }

@@ -104,7 +104,7 @@ async fn a_failing_endpoint_is_probed_by_one_request_at_a_time_until_it_answers(
         .iter()
         .map(|seen| seen.at.as_secs())
         .collect();
-    assert_eq!(times, [0, 0, 1, 5, 14, 23]);
+    assert_eq!(times, [0, 0, 0, 0, 4, 13, 22]);
 
     // The probe takes two seconds, in which the others stay with the fallback.
     fleet.set("host.test", [status(200).after(secs(2))]);
@@ -114,8 +114,8 @@ async fn a_failing_endpoint_is_probed_by_one_request_at_a_time_until_it_answers(
         .iter()
         .map(|seen| seen.at.as_secs())
         .collect();
-    assert_eq!((times[0], times[1]), (2, 4));
-    assert_eq!(*events.lock().unwrap(), ["0 -host.test", "34 +host.test"]);
+    assert_eq!((times[0], times[1]), (1, 3));
+    assert_eq!(*events.lock().unwrap(), ["0 -host.test", "33 +host.test"]);
 }
 
 #[tokio::test(start_paused = true)]
@@ -154,8 +154,8 @@ async fn a_provider_whose_answers_vary_widely_keeps_its_traffic() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_hint_keeps_probes_away_and_a_cooldown_sends_first_attempts_elsewhere_at_once() {
-    for (cooldown, sent) in [(false, 2), (true, 1)] {
+async fn a_rate_limit_sends_first_attempts_elsewhere_only_under_a_cooldown() {
+    for (cooldown, sent) in [(false, 190), (true, 1)] {
         let fleet = Fleet::default().with("host.test", [status(429).header("retry-after", "20")]);
         let layer = routed(exact().cooldown(cooldown), fallbacks(&["a"]));
         traffic(&fleet, &layer, 190, ms(100)).await;
@@ -234,7 +234,7 @@ async fn a_reload_keeps_the_health_of_the_endpoints_that_stay() {
         .handle()
         .replace(routes(exact(), replicas(&["c", "a"])));
     traffic(&fleet, &layer, 50, ms(10)).await;
-    assert_eq!(fleet.counts(["a", "b", "c"]), [2, 5, 50]);
+    assert_eq!(fleet.counts(["a", "b", "c"]), [3, 5, 50]);
 }
 
 #[tokio::test(start_paused = true)]
@@ -265,7 +265,7 @@ async fn rare_requests_are_not_all_spent_on_probes_that_lose_them() {
             Fleet::default().with("a", [bad]),
             routed(exact(), replicas(&["a", "b"])),
         );
-        for _ in 0..200 {
+        for _ in 0..400 {
             tokio::spawn(fleet.send(&layer, post()));
             sleep(secs(60)).await;
         }

@@ -9,11 +9,11 @@ use crate::fleet::*;
 use crate::rig::*;
 
 #[tokio::test(start_paused = true)]
-async fn a_hint_counts_as_one_more_try_while_it_lasts_and_one_past_the_deadline_as_a_refusal() {
+async fn replicas_share_one_backoff_and_a_hint_binds_only_the_one_that_gave_it() {
     for (hint, expected) in [
-        ("0.1", "a b 200 a 200 b 400 a"),
-        ("10", "a b 200 b 9500 a 400 a"),
-        ("60", "a b 200 b 400 b 800 b"),
+        ("0.1", "a b 400 a 800 b 1600 a"),
+        ("10", "a b 400 b 9300 a 1600 a"),
+        ("60", "a b 400 b 800 b 1600 b"),
     ] {
         let hinted = status(503).header("retry-after", hint);
         let fleet = Fleet::default()
@@ -27,11 +27,18 @@ async fn a_hint_counts_as_one_more_try_while_it_lasts_and_one_past_the_deadline_
 }
 
 #[tokio::test(start_paused = true)]
-async fn only_the_last_of_four_or_more_attempts_skips_untried_replicas_for_a_fallback() {
+async fn only_the_last_but_one_of_four_or_more_attempts_skips_untried_replicas_for_a_fallback() {
     let hosts = ["a", "b", "c", "d", "e", "f"];
-    for (attempts, expected) in [(3, "a b c"), (4, "a b c spare"), (6, "a b c d e spare")] {
+    for (attempts, expected) in [
+        (3, "a b 400 c"),
+        (4, "a b spare 400 c"),
+        (6, "a b 400 c 800 d spare 1600 e"),
+    ] {
         let fleet = Fleet::default();
-        hosts.iter().for_each(|host| fleet.set(host, [503]));
+        hosts
+            .iter()
+            .chain(&["spare"])
+            .for_each(|host| fleet.set(host, [503]));
         let layer = in_order(
             exact().max_attempts(attempts),
             replicas(&hosts).and_fallbacks(["http://spare"]),
@@ -45,7 +52,7 @@ async fn a_retry_keeps_the_backoff_of_a_healthy_endpoint_while_the_other_is_avoi
     for pause in [0, 2] {
         let fleet = Fleet::default().with("host.test", [500]);
         let layer = in_order(exact().max_attempts(3), fallbacks(&["a"]));
-        for _ in 0..2 {
+        for _ in 0..3 {
             assert_eq!(way(&fleet.send(&layer, get()).await), "host.test a");
         }
         fleet.set("a", [status(500).after(secs(pause))]);
@@ -105,7 +112,7 @@ async fn a_replica_that_was_slow_gets_its_share_again() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn an_own_host_is_left_once_most_of_its_last_bodies_broke() {
+async fn an_own_host_is_left_once_three_bodies_in_a_row_broke() {
     let breaks = status(200).body("text").break_after(1);
     let fleet = Fleet::default()
         .with("host.test", [breaks])
@@ -114,7 +121,7 @@ async fn an_own_host_is_left_once_most_of_its_last_bodies_broke() {
     for _ in 0..10 {
         read_all(&mut client.call(get()).await.unwrap().into_body()).await;
     }
-    assert_eq!(fleet.counts(["host.test", "a"]), [4, 6]);
+    assert_eq!(fleet.counts(["host.test", "a"]), [3, 7]);
 }
 
 #[tokio::test(start_paused = true)]
@@ -134,7 +141,7 @@ async fn a_caller_that_gives_up_early_does_not_hide_a_hang() {
     let fleet = Fleet::default().with("host.test", [status(200).after(ms(100)), Step::hang()]);
     let layer = in_order(exact(), fallbacks(&["a"]));
     fleet.send(&layer, get()).await;
-    let _hung = [get(), get()].map(|request| tokio::spawn(fleet.send(&layer, request)));
+    let _hung = [get(), get(), get()].map(|request| tokio::spawn(fleet.send(&layer, request)));
     assert!(
         tokio::time::timeout(ms(10), fleet.send(&layer, get()))
             .await
@@ -146,10 +153,10 @@ async fn a_caller_that_gives_up_early_does_not_hide_a_hang() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn when_one_of_replicas_that_were_all_down_is_back_the_others_are_probed_at_once() {
+async fn when_one_of_replicas_that_were_all_down_is_back_the_others_are_probed_within_a_second() {
     let (hosts, fleet) = (["a", "b", "c"], Fleet::default());
     let layer = routed(exact().max_attempts(1), replicas(&hosts));
-    for (code, requests) in [(503, 100), (200, 20)] {
+    for (code, requests) in [(503, 100), (200, 100)] {
         hosts.iter().for_each(|host| fleet.set(host, [code]));
         for _ in 0..requests {
             fleet.send(&layer, get()).await;

@@ -292,7 +292,7 @@ async fn a_fallback_that_wants_a_login_does_not_end_a_request_that_its_own_host_
     for (refusal, expected) in [
         (401, "host.test a 200 host.test"),
         (403, "host.test a 200 host.test"),
-        (404, "host.test a"),
+        (404, "host.test a 200 host.test"),
     ] {
         let fleet = Fleet::default()
             .with("host.test", [503, 200])

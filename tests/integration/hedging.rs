@@ -190,14 +190,19 @@ async fn a_firm_answer_stays_whole_while_another_attempt_runs() {
 
 #[tokio::test(start_paused = true)]
 async fn answers_add_to_the_tokens_that_time_gave_before_them() {
-    let layer = layer(exact().max_attempts(2).hedge(Hedge::After(ms(50))));
+    let layer = layer(
+        exact()
+            .max_attempts(2)
+            .hedge(Hedge::After(ms(50)))
+            .budget(tower_reprise::Budget::default().per_second(0.5)),
+    );
     let hedges_of = async |requests| {
         let slow = script([status(200).after(ms(100))]);
         futures_util::future::join_all((0..requests).map(|_| send(&layer, &slow, get()))).await;
         slow.seen().len() - requests
     };
     assert_eq!(hedges_of(3).await, 3);
-    tokio::time::sleep(secs(100)).await;
+    tokio::time::sleep(secs(10)).await;
     for _ in 0..15 {
         send(&layer, &script([200]), get()).await.0.unwrap();
     }

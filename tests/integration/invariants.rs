@@ -193,8 +193,8 @@ struct Ledger {
     /// The services that may have applied it. All replicas are one.
     applied_by: HashSet<String>,
     not_before: HashMap<String, Duration>,
-    /// Attempts that were answered properly.
-    healthy: Vec<usize>,
+    /// The attempts that cost no token: a healthy answer, a rate limit, or the retry that follows one.
+    free: Vec<usize>,
 }
 
 struct Woken(AtomicBool);
@@ -329,7 +329,8 @@ fn start(
                     )));
                 }
                 1 => return Err("reset".into()),
-                200 | 404 => ledger.healthy.push(number),
+                200 | 404 => ledger.free.push(number),
+                429 => ledger.free.extend([number, number + 1]),
                 _ => {}
             }
             if let (Some(hint), 400..) = (fault.hint, fault.status) {
@@ -448,7 +449,7 @@ proptest! {
             prop_assert!(ledger.starts.iter().all(|at| settings.deadline.is_none_or(|d| *at < d)));
             prop_assert!(plan.safe || plan.keyed || ledger.applied <= 1);
             prop_assert!(plan.safe || ledger.applied_by.len() <= 1);
-            spent += (1..ledger.starts.len()).filter(|n| !ledger.healthy.contains(n)).count() as u32;
+            spent += (1..ledger.starts.len()).filter(|n| !ledger.free.contains(n)).count() as u32;
         }
         prop_assert!(clock.pending().is_empty());
 
@@ -457,8 +458,8 @@ proptest! {
         prop_assert_eq!(probe(&layer, &clock, exact().max_attempts(2).budget(None), largest), 1);
         // So is every token that no failed retry spent; a place left in line would swallow one.
         if settings.countable {
-            let greedy = exact().max_attempts(99).budget(settings.budget).ride_out(Duration::ZERO);
-            let left = probe(&layer, &clock, greedy, Body::empty());
+            let once = exact().max_attempts(2).budget(settings.budget).ride_out(Duration::ZERO);
+            let left = (0..99).take_while(|_| probe(&layer, &clock, once.clone(), Body::empty()) == 1).count() as u32;
             prop_assert_eq!(left, settings.tokens.saturating_sub(spent));
             // Only retries that were slow enough to count as working can overdraw the bucket.
             prop_assert!(spent <= settings.tokens || !is_quick);

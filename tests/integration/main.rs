@@ -1,6 +1,7 @@
 //! Behaviour, one module a topic.
 
 mod attempts;
+mod blame;
 mod bodies;
 mod budget;
 mod clients;
@@ -25,8 +26,10 @@ mod hints;
 mod idle;
 mod invariants;
 mod middleware;
+mod model;
 mod moving;
 mod nesting;
+mod pacing;
 mod plain;
 mod proof;
 mod recycling;
@@ -48,3 +51,4 @@ mod streams;
 mod structure;
 mod telemetry;
 mod transport;
+mod worlds;

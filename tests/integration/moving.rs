@@ -1,4 +1,4 @@
-//! The budget, hints and cooldown follow the host that a hook sends an attempt to.
+//! A hook runs just before the send, and may edit the URI. The budget and hints stay the request's own.
 
 use std::time::Duration;
 
@@ -23,55 +23,32 @@ fn from_to(first: &str, next: &str) -> http::Request<tower_reprise::Body> {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_retry_draws_on_the_budget_of_the_host_that_it_goes_to() {
+async fn a_retry_draws_on_the_budget_of_its_requests_own_host() {
     let budget = Budget::default().tokens(2).per_second(0.0);
-    let layer = layer(moving().budget(budget.patience(Duration::ZERO)));
-    let attempts = async |first, next| {
-        let (_, report) = send(&layer, &script([503]), from_to(first, next)).await;
-        assert_eq!(report.stop_reason(), StopReason::BudgetEmpty);
-        report.attempts()
-    };
-    assert_eq!(attempts("dead", "dead").await, 3);
-    assert_eq!(attempts("dead", "spare").await, 3);
-    assert_eq!(attempts("other", "dead").await, 1);
-    assert_eq!(attempts("other", "other").await, 3);
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_hint_or_a_refusal_binds_only_the_host_that_gave_it() {
-    for (name, value, next, times) in [
-        ("retry-after", "3", "a", &[0, 3000][..]),
-        ("retry-after", "3", "b", &[0, 200]),
-        ("retry-after", "3600", "a", &[0]),
-        ("retry-after", "3600", "b", &[0, 200]),
-        ("x-should-retry", "false", "a", &[0]),
-        ("x-should-retry", "false", "b", &[0, 200]),
+    let layer = layer(
+        moving()
+            .budget(budget.patience(Duration::ZERO))
+            .ride_out(Duration::ZERO),
+    );
+    for (first, next, attempts) in [
+        ("dead", "spare", 3),
+        ("dead", "other", 1),
+        ("spare", "dead", 3),
     ] {
-        let steps = [status(503).header(name, value).body("page"), status(200)];
-        let (outcome, _, script) = play(moving(), steps, from_to("a", next)).await;
-        let times: Vec<_> = times.iter().copied().map(ms).collect();
-        assert_eq!(script.times(), times, "{name}: {value}, to {next}");
-        let page = if times.len() == 1 { "page" } else { "" };
-        assert_eq!(read(outcome.unwrap()).await, page);
+        let (_, report) = send(&layer, &script([503]), from_to(first, next)).await;
+        assert_eq!(
+            (report.attempts(), report.stop_reason()),
+            (attempts, StopReason::BudgetEmpty)
+        );
     }
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_retry_waits_out_the_cooldown_of_the_host_that_it_goes_to() {
-    let layer = layer(moving().cooldown(true));
-    let script = script([
-        status(429).header("retry-after", "3"),
-        status(503),
-        status(200),
-    ]);
-    let (cools, arrives) = (from_to("a", "b"), from_to("c", "a"));
-    let _ = tokio::join!(send(&layer, &script, cools), send(&layer, &script, arrives));
-    let seen = script.seen();
-    let retries: Vec<_> = seen[2..]
-        .iter()
-        .map(|s| (s.head.uri.host(), s.at))
-        .collect();
-    assert_eq!(retries, [(Some("b"), ms(200)), (Some("a"), secs(3))]);
+async fn a_retry_goes_where_the_hook_says_once_the_hint_has_passed() {
+    let steps = [status(503).header("retry-after", "3"), status(200)];
+    let (_, _, script) = play(moving(), steps, from_to("a", "b")).await;
+    let retry = script.seen().remove(1);
+    assert_eq!((retry.head.uri.host(), retry.at), (Some("b"), secs(3)));
 }
 
 #[tokio::test(start_paused = true)]

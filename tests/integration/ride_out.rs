@@ -49,8 +49,14 @@ async fn a_lone_request_spreads_its_attempts_as_simulate_says() {
         (defaults(), 500, short),
         (defaults(), 429, short),
         (defaults().ride_out(ms(0)), 503, short),
-        (defaults().max_attempts(5), 503, short),
-        (defaults().base(ms(200)), 503, short),
+        (defaults().spread(false), 503, short),
+        (
+            defaults().max_attempts(5).base(ms(200)).cap(secs(10)),
+            503,
+            &[200, 400, 4800, 9600],
+        ),
+        (defaults().max_attempts(4), 503, &short[..3]),
+        (defaults().base(ms(100)), 503, &[100, 200, 400, 800]),
         (defaults().max_attempts(9).constant(ms(50)), 503, &[50; 8]),
         (defaults().max_attempts(2).ride_out(secs(9)), 504, &[9000]),
         (
@@ -67,7 +73,7 @@ async fn a_lone_request_spreads_its_attempts_as_simulate_says() {
         (
             defaults().budget(Budget::default().patience(secs(9))),
             503,
-            &[200, 400, 2800, 5600],
+            &[200, 400, 4800, 9600],
         ),
     ] {
         let simulated = policy.clone().build().unwrap().simulate(&[failure]);

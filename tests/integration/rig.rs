@@ -30,7 +30,10 @@ pub const fn secs(seconds: u64) -> Duration {
 
 /// The default attempts and backoff, followed exactly: with no jitter, and not spread over `ride_out`.
 pub fn exact() -> PolicyBuilder {
-    Policy::builder().max_attempts(5).jitter(Jitter::None)
+    Policy::builder()
+        .max_attempts(5)
+        .jitter(Jitter::None)
+        .spread(false)
 }
 
 pub fn layer(policy: PolicyBuilder) -> RetryLayer {

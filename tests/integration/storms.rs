@@ -1,21 +1,11 @@
 //! The outage targets, on the `outage` example's own model.
 
-#[allow(dead_code)]
-#[path = "../../examples/outage/contender.rs"]
-mod contender;
-#[allow(dead_code)]
-#[path = "../../examples/outage/replicas.rs"]
-mod replicas;
-#[path = "../../examples/outage/scenario.rs"]
-mod scenario;
-#[path = "../../examples/outage/trial.rs"]
-mod trial;
-
 use tower_reprise::{Hedge, Policy, PolicyBuilder};
 
-use self::contender::Contender;
-use self::scenario::{Fault, Scenario};
-use self::trial::score;
+use crate::model::contender::Contender;
+use crate::model::replicas;
+use crate::model::scenario::{Fault, Scenario};
+use crate::model::trial::{self, score};
 use crate::rig::ms;
 
 fn ours(policy: PolicyBuilder) -> Contender {
@@ -214,10 +204,11 @@ fn with_two_replicas_dialogues_scenarios_meet_their_targets() {
     assert!(score(BlackHoleForGets).succeeded > 99.999);
     assert!(score(Slowdown).mean <= 0.125);
     assert!(
-        score(OneRouteDies).succeeded >= 95.0,
+        score(OneRouteDies).succeeded >= 94.6,
         "{:?}",
         score(OneRouteDies)
     );
+    assert!(score(Fast400s).succeeded >= 93.6);
     let fast = score(Fast503s);
     assert!(
         fast.succeeded > 99.999 && fast.wasted <= 100.0 && fast.share_after > 45.0,

@@ -377,8 +377,8 @@ fn logs_and_metrics_name_an_endpoint_and_show_neither_its_path_nor_its_headers()
             exact(),
             tower_reprise::Endpoints::replicas([own]).and_fallbacks(["http://b"]),
         );
-        let fleet = Fleet::default().with("a", [503, 503, 200]);
-        for _ in 0..3 {
+        let fleet = Fleet::default().with("a", [503, 503, 503, 200]);
+        for _ in 0..4 {
             fleet.send(&layer, get()).await;
             tokio::time::sleep(secs(1)).await;
         }
@@ -389,7 +389,7 @@ fn logs_and_metrics_name_an_endpoint_and_show_neither_its_path_nor_its_headers()
         "avoiding an endpoint route=\"route_1\" endpoint=\"a:81\"",
         "an endpoint is back route=\"route_1\" endpoint=\"a:81\"",
         "endpoint=\"b\" http.request.resend_count=1",
-        "_endpoint_attempts{route=\"route_1\",endpoint=\"a:81\",verdict=\"transient\"} 2",
+        "_endpoint_attempts{route=\"route_1\",endpoint=\"a:81\",verdict=\"transient\"} 3",
         "_endpoint_attempts{route=\"route_1\",endpoint=\"a:81\",verdict=\"success\"} 1",
         "_endpoint_changes{route=\"route_1\",endpoint=\"a:81\",state=\"back\"} 1",
     ] {

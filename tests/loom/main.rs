@@ -18,7 +18,7 @@ mod time;
 /// Stands in for the crate's module of that name.
 mod sync {
     pub use loom::sync::Mutex;
-    pub use loom::sync::atomic::{AtomicU16, AtomicU64, Ordering};
+    pub use loom::sync::atomic::{AtomicU32, Ordering};
 
     pub fn lock<T>(mutex: &Mutex<T>) -> loom::sync::MutexGuard<'_, T> {
         mutex.lock().unwrap()
@@ -29,7 +29,10 @@ use std::sync::Arc;
 use std::task::{Wake, Waker};
 use std::time::{Duration, Instant};
 
-use destination::{Admission, Ask, Destination, Ending, Ledger, Permit, Retry, Table, Waits};
+use destination::{
+    Account, Admission, Ask, Destinations, Ending, Gate, Harm, Key, Kind, Permit, Place, Sign,
+    Waits,
+};
 use loom::sync::Notify;
 use loom::thread::{JoinHandle, spawn};
 use policy::Budget;
@@ -38,9 +41,26 @@ use policy::Budget;
 /// deadlock, which loom reports.
 #[derive(Clone)]
 struct Host {
-    ledger: Arc<Ledger>,
-    to: Destination,
+    gate: Arc<Gate>,
+    to: (Account, Place),
     now: Instant,
+}
+
+/// A clock that stands still.
+struct Stopped(Instant);
+
+impl time::Clock for Stopped {
+    fn now(&self) -> Instant {
+        self.0
+    }
+
+    fn wall(&self) -> std::time::SystemTime {
+        std::time::UNIX_EPOCH
+    }
+
+    fn sleep_until(&self, _: Instant, _: time::SleepKind) -> time::Sleep {
+        Box::pin(std::future::pending())
+    }
 }
 
 struct Signal(Notify);
@@ -63,10 +83,16 @@ impl Host {
 
     fn with(budget: Budget) -> (Self, Permit) {
         let budget = budget.patience(Duration::from_secs(5));
+        let now = Instant::now();
+        let table = Arc::new(Destinations::new(4, Arc::new(Stopped(now))));
+        let account = Account {
+            origin: Key::default().and("host.test"),
+            tenant: None,
+        };
         let host = Self {
-            ledger: Arc::new(Ledger::new(&Arc::new(Table::new(4)), Some(budget), false)),
-            to: Destination::authority("host.test"),
-            now: Instant::now(),
+            gate: Arc::new(Gate::new(&table, Some(budget), false)),
+            to: (account, Place::default()),
+            now,
         };
         // This also makes the table's counts, under a lock of `std` that loom cannot see into.
         let token = host.take(host.retry()).unwrap();
@@ -74,31 +100,50 @@ impl Host {
     }
 
     fn retry(&self) -> Ask {
-        Ask::Retry(Retry {
+        Ask {
+            kind: Kind::Retry,
             attempts: 1,
             failing_since: self.now,
+            failed_at: self.now,
             ride_out: Duration::from_secs(15),
-            saw_restart: true,
+            saw_restart: false,
             saved_until: None,
             latest: None,
-            has_own_schedule: false,
+            longest_gap: Duration::MAX,
+            shares_pace: false,
             waits: Waits::AsBudgeted,
-        })
+        }
+    }
+
+    fn send(&self, mut permit: Permit) -> Permit {
+        self.gate.send(self.to, &mut permit, true, self.now);
+        permit
+    }
+
+    fn end(&self, permit: Permit, sign: Sign) {
+        self.gate.record(
+            self.to,
+            permit,
+            Ending::new(sign, None),
+            self.now,
+            &|_, _| {},
+        );
     }
 
     /// A first attempt ends.
     fn end_first(&self, healthy: bool) {
-        let failed = (!healthy).then_some(1);
-        let ending = Ending {
-            healthy,
-            failed,
-            ..Ending::default()
+        let failed = Sign::Failed {
+            like_restart: true,
+            harm: Harm::None,
         };
-        (self.ledger).record(self.to, Permit::default(), ending, self.now);
+        self.end(
+            Permit::default(),
+            if healthy { Sign::Succeeded } else { failed },
+        );
     }
 
     fn ask(&self, ask: Ask, permit: &mut Permit, waker: &Waker) -> Admission {
-        self.ledger.admit(self.to, ask, permit, waker, self.now)
+        self.gate.admit(self.to, ask, permit, waker, self.now)
     }
 
     /// A token, if one is free.
@@ -119,11 +164,7 @@ impl Host {
     }
 
     fn succeed(&self, permit: Permit) {
-        let healthy = Ending {
-            healthy: true,
-            ..Ending::default()
-        };
-        (self.ledger).record(self.to, permit.spent(self.now), healthy, self.now);
+        self.end(self.send(permit), Sign::Succeeded);
     }
 
     fn spawn<T: 'static>(&self, work: impl FnOnce(&Self) -> T + 'static) -> JoinHandle<T> {
@@ -149,7 +190,12 @@ fn the_last_token_goes_to_one_taker() {
     model(|| {
         let (host, token) = Host::new(0.0);
         drop(token);
-        let hedge = host.spawn(|host| host.take(Ask::Hedge));
+        let hedge = host.spawn(|host| {
+            host.take(Ask {
+                kind: Kind::Hedge,
+                ..host.retry()
+            })
+        });
         let retry = host.spawn(|host| host.take(host.retry()));
         let takers = [
             host.take(host.retry()),
@@ -167,7 +213,7 @@ fn each_success_wakes_the_next_waiter() {
         let retries = [(); 2].map(|()| host.spawn(|host| host.succeed(host.wait_for_token())));
         host.succeed(token);
         retries.into_iter().for_each(|retry| retry.join().unwrap());
-        assert!(!host.ledger.may_track(host.to));
+        assert!(!host.gate.watches(host.to.0, host.to.1));
         assert_eq!(host.free_tokens(), 1);
     });
 }
@@ -189,7 +235,7 @@ fn a_dropped_waiter_passes_on_a_token_that_it_was_just_granted() {
 fn a_waiter_that_gives_up_as_a_token_arrives_neither_loses_nor_doubles_it() {
     model(|| {
         let ((mut host, token), mut place) = (Host::new(1.0), Permit::default());
-        drop(token.spent(host.now));
+        drop(host.send(token));
         let retry = host.retry();
         let asked = host.ask(retry, &mut place, Waker::noop());
         assert!(matches!(asked, Admission::Queued(..)));
@@ -219,53 +265,23 @@ fn an_answer_wakes_the_retries_that_an_outage_holds_back() {
 fn a_slow_retry_gives_back_its_token_once_however_that_races_with_its_end() {
     model(|| {
         let (mut host, token) = Host::new(0.0);
-        let slow = token.spent(host.now);
+        let slow = host.send(token);
         host.now += Duration::from_secs(1);
         let next = host.spawn(|host| host.succeed(host.wait_for_token()));
-        let healthy = Ending {
-            healthy: true,
-            ..Ending::default()
-        };
-        host.ledger.record(host.to, slow, healthy, host.now);
+        host.end(slow, Sign::Succeeded);
         next.join().unwrap();
-        assert!(!host.ledger.may_track(host.to));
+        assert_eq!(host.free_tokens(), 1);
     });
 }
 
-/// A host that has failed once and then answered, and so has 6 tokens.
-fn recovering() -> Host {
-    let (host, _token) = Host::with(Budget::default().per_answer(1.0).per_second(0.0));
-    host.end_first(false);
-    host.end_first(true);
-    host
-}
-
 #[test]
-fn an_answer_that_is_counted_without_the_lock_is_counted_once() {
+fn answers_that_race_are_each_counted_once() {
     model(|| {
-        let host = recovering();
-        assert!(host.ledger.try_count_answer(host.to));
-        let other = host.spawn(|host| {
-            if !host.ledger.try_count_answer(host.to) {
-                host.end_first(true);
-            }
-        });
-        host.end_first(true);
+        let (host, token) = Host::with(Budget::default().per_answer(1.0).per_second(0.0));
+        host.end_first(false);
+        let other = host.spawn(|host| host.end_first(true));
+        host.succeed(token);
         other.join().unwrap();
-        assert_eq!(host.free_tokens(), 9);
-    });
-}
-
-#[test]
-fn a_host_never_gets_the_answers_of_another_that_falls_in_its_slot() {
-    model(|| {
-        let host = recovering();
-        let mut others = (0..).map(|n| Destination::authority(&format!("host{n}")));
-        let to = others.find(|to| to.slot(16) == host.to.slot(16)).unwrap();
-        let other = Host { to, ..host.clone() };
-        other.end_first(false);
-        other.end_first(true);
-        assert!(!other.ledger.try_count_answer(other.to));
-        assert_eq!([host.free_tokens(), other.free_tokens()], [6, 6]);
+        assert_eq!(host.free_tokens(), 7);
     });
 }

@@ -2,8 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use super::{Classified, Facts, Hook, Machine, Step};
-use crate::destination::{Admission, Destination};
+use super::{Classified, Facts, Machine, Shortfall, Step};
+use crate::destination::{Admission, Candidate, Key, Place};
 use crate::policy::{Jitter, Policy, PolicyBuilder};
 use crate::report::{Answer, ErrorKind, StopReason, Verdict};
 
@@ -32,9 +32,11 @@ struct Case {
     /// How long each attempt takes and what it comes to. The last repeats.
     results: Vec<(u64, Classified)>,
     /// What the destination says each time that it is asked. Later asks are granted.
-    admissions: Vec<Admission>,
-    /// The host that the hook sends the request to.
-    moves_to: &'static str,
+    admissions: Vec<fn(Instant) -> Admission>,
+    /// The service of each endpoint, if the route has any.
+    services: Vec<u16>,
+    /// How the body of each success falls short, and whether it had made progress.
+    shortfalls: Vec<(Shortfall, bool)>,
 }
 
 fn case(results: impl Into<Vec<(u64, Classified)>>) -> Case {
@@ -49,7 +51,8 @@ fn case(results: impl Into<Vec<(u64, Classified)>>) -> Case {
         hedge_after: None,
         results: results.into(),
         admissions: Vec::new(),
-        moves_to: "first",
+        services: Vec::new(),
+        shortfalls: Vec::new(),
     }
 }
 
@@ -66,8 +69,23 @@ impl Case {
     /// The steps that the outside can see, each with its time in milliseconds.
     fn play(&self) -> String {
         let (origin, policy) = (Instant::now(), self.policy.clone().build().unwrap());
-        let (facts, draw) = (&self.facts, &|| 1.0);
-        let mut machine = Machine::new(policy, Destination::authority("first"), facts, origin);
+        let candidate = |(index, service): (u16, &u16)| {
+            let place = Place {
+                key: Key::default().and(index),
+                index: Some(index),
+                service: *service,
+            };
+            Candidate {
+                place,
+                ..Candidate::default()
+            }
+        };
+        let candidates = || (0..).zip(&self.services).map(candidate);
+        let (facts, first) = (&self.facts, candidates().next().unwrap_or_default().place);
+        let (mut machine, mut shortfalls) = (
+            Machine::new(policy, first, facts, origin),
+            self.shortfalls.iter(),
+        );
         let result = |n: u32| self.results[(n as usize).min(self.results.len()) - 1];
         let mut running = vec![(origin + ms(result(1).0), 1)];
         let (mut now, mut seen, mut admissions) = (origin, Vec::new(), self.admissions.iter());
@@ -76,6 +94,15 @@ impl Case {
             let mut see = |what: &str| seen.push(format!("{} {what}", (now - origin).as_millis()));
             let mut waits = false;
             match machine.poll(now) {
+                Step::Stop(StopReason::Succeeded) if shortfalls.len() > 0 => {
+                    let (shortfall, progress) = *shortfalls.next().unwrap();
+                    machine.on_taken_over();
+                    if let Some((number, result)) =
+                        machine.on_shortfall(now, shortfall, (ms(0), progress))
+                    {
+                        machine.on_result(now, number, &result, facts);
+                    }
+                }
                 Step::Stop(reason) => {
                     let decisive = machine.report(reason).decisive().map(|a| a.number);
                     see(&format!("{} #{}", reason.as_str(), decisive.unwrap()));
@@ -89,21 +116,30 @@ impl Case {
                     running.retain(|(_, other)| *other != number);
                     let mut result = Classified::failed(ErrorKind::Timeout);
                     result.cut_off = true;
-                    machine.on_result(now, number, result, facts);
+                    machine.on_result(now, number, &result, facts);
                 }
-                Step::Decide => _ = machine.decide(now, facts, |_| None, draw),
-                Step::Edit(_) => {
-                    see("hook");
-                    machine.on_edited(now, Some(Destination::authority(self.moves_to)), draw);
+                Step::Decide => {
+                    machine.choose(now, facts, candidates());
+                    machine.decide(now, facts, |_| None, 1.0);
                 }
-                Step::Admit(_) => {
-                    let admission = admissions.next().copied().unwrap_or(Admission::Granted);
-                    waits = matches!(admission, Admission::Queued(..));
-                    machine.on_admission(now, admission, draw);
+                Step::Edit(_) => machine.on_edited(now),
+                Step::Admit => {
+                    machine.choose(now, facts, candidates());
+                    let own = machine.hindrance(now);
+                    waits = machine.on_admission(
+                        now,
+                        own.or_else(|| admissions.next().map(|tell| tell(now)))
+                            .unwrap_or(Admission::Granted),
+                    );
                 }
                 Step::Claim(..) | Step::Send => {
                     let attempt = machine.sending(now).unwrap().attempt;
-                    see(attempt.role.as_str());
+                    let place = machine.place().index.map(|index| format!(" at {index}"));
+                    see(&format!(
+                        "{}{}",
+                        attempt.role.as_str(),
+                        place.unwrap_or_default()
+                    ));
                     running.push((now + ms(result(attempt.number).0), attempt.number));
                     machine.on_sent(now, self.hedge_after);
                 }
@@ -115,7 +151,7 @@ impl Case {
                 now = wakeup.into_iter().chain(ending).min().expect("a hang");
                 if ending == Some(now) {
                     let number = running.remove(0).1;
-                    machine.on_result(now, number, result(number).1, facts);
+                    machine.on_result(now, number, &result(number).1, facts);
                 }
             }
         }
@@ -173,7 +209,7 @@ fn time_limits_and_hints() {
 fn hedges() {
     let hedged = |results: &[_]| case(results).with(|case| case.hedge_after = Some(ms(50)));
     let refused = |case: Case| {
-        case.with(|case| case.admissions = vec![Admission::Refused(StopReason::BudgetEmpty)])
+        case.with(|case| case.admissions = vec![|_| Admission::Refused(StopReason::BudgetEmpty)])
     };
     #[rustfmt::skip]
     check([
@@ -189,24 +225,55 @@ fn hedges() {
 }
 
 #[test]
-fn the_destination_and_the_hook() {
+fn the_destination() {
     let told = |admission| {
         let case = case([after(10, 503), after(10, 200)]);
         case.with(|case| case.admissions = vec![admission])
     };
-    let queued = |millis| told(Admission::Queued(StopReason::DestinationDown, ms(millis)));
-    let hooked = |case: Case, hook, to| case.with(|c| (c.facts.hook, c.moves_to) = (hook, to));
-    let asks_for = |hint| case([hinted(hint), after(10, 200)]);
+    const DOWN: StopReason = StopReason::DestinationDown;
     #[rustfmt::skip]
     check([
-        (told(Admission::Refused(StopReason::BudgetEmpty)), "110 budget_empty #1"),
-        (queued(1_000), "1110 retry, 1120 succeeded #2"),
-        (queued(60_000), "30000 destination_down #1"),
-        (hooked(queued(1_000), Hook::Edits, "first"), "1110 hook, 1110 retry, 1120 succeeded #2"),
-        (hooked(queued(1_000), Hook::MayMove, "first"), "110 hook, 1110 retry, 1120 succeeded #2"),
-        (hooked(queued(6_000), Hook::MayMove, "first"), "110 hook, 6110 hook, 6110 retry, 6120 succeeded #2"),
-        (hooked(asks_for(2_000), Hook::MayMove, "first"), "110 hook, 2010 retry, 2020 succeeded #2"),
-        (hooked(asks_for(60_000), Hook::MayMove, "first"), "110 hook, 110 hint_too_long #1"),
-        (hooked(asks_for(60_000), Hook::MayMove, "second"), "110 hook, 110 retry, 120 succeeded #2"),
+        (told(|_| Admission::Refused(StopReason::BudgetEmpty)), "110 budget_empty #1"),
+        (told(|now| Admission::Queued(DOWN, now + ms(1_000))), "1110 retry, 1120 succeeded #2"),
+        (told(|now| Admission::Queued(DOWN, now + ms(60_000))), "30000 destination_down #1"),
+    ]);
+}
+
+#[test]
+fn endpoints() {
+    let at = |services: &[u16], results: &[_]| {
+        case(results).with(|case| case.services = services.to_vec())
+    };
+    let keyed = |case: Case| case.with(|case| case.facts.is_keyed = true);
+    let (failure, success) = (after(10, 503), after(10, 200));
+    #[rustfmt::skip]
+    check([
+        // Between replicas only the first retry skips its backoff. A new service is asked at once.
+        (at(&[0, 0, 0], &[failure]), "10 yield, 10 retry at 1, 220 retry at 2, 230 attempts_used #3"),
+        (at(&[0, 1, 2], &[failure]), "10 yield, 10 retry at 1, 20 yield, 20 retry at 2, 30 attempts_used #3"),
+        (at(&[0, 1], &[failure, after(10, 404), success]), "10 yield, 10 retry at 1, 120 retry at 0, 130 succeeded #3"),
+        (at(&[0, 1], &[hinted(60_000), failure, success]), "10 yield, 10 retry at 1, 120 retry at 1, 130 succeeded #3"),
+        (at(&[0, 1], &[hinted(9_000), hinted(2_000), success]), "10 yield, 10 retry at 1, 2020 retry at 1, 2030 succeeded #3"),
+        (keyed(at(&[0, 1], &[failure, success])), "110 retry at 0, 120 succeeded #2"),
+    ]);
+}
+
+#[test]
+fn resuming() {
+    let broke = Shortfall::Broke(Classified::failed(ErrorKind::ResponseBody));
+    let short = |shortfalls: &[_]| {
+        case([after(10, 200)]).with(|case| case.shortfalls = shortfalls.to_vec())
+    };
+    let among =
+        |services: [u16; 2]| short(&[(broke, true)]).with(|case| case.services = services.to_vec());
+    #[rustfmt::skip]
+    check([
+        (short(&[(Shortfall::Part, true)]), "10 yield, 10 resume, 20 succeeded #2"),
+        (short(&[(broke, false); 3]), "110 resume, 320 resume, 330 attempts_used #3"),
+        // Progress starts the attempts and the backoff anew.
+        (short(&[(broke, true); 3]), "110 resume, 220 resume, 330 resume, 340 succeeded #4"),
+        (short(&[(Shortfall::Unusable(StopReason::Changed), false)]), "10 changed #1"),
+        (among([0, 0]), "10 yield, 10 resume at 1, 20 succeeded #2"),
+        (among([0, 1]), "110 resume at 0, 120 succeeded #2"),
     ]);
 }

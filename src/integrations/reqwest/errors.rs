@@ -4,8 +4,7 @@ use std::time::Duration;
 use http::StatusCode;
 use reqwest::Response;
 
-use crate::http::{Finding, read_hints};
-use crate::machine::Classified;
+use crate::http::{Advice, Finding};
 use crate::report::ErrorKind;
 use crate::time::{Clock, TokioClock};
 
@@ -21,14 +20,11 @@ impl ResponseExt for Response {
         let Err(source) = self.error_for_status_ref() else {
             return Ok(self);
         };
-        let (status, mut hints) = (self.status(), Classified::failed(ErrorKind::Other));
-        read_hints(self.headers(), TokioClock.wall(), &mut hints);
-        let Classified { hint, refused, .. } = hints;
+        let (status, advice) = (self.status(), Advice::of(self.headers(), TokioClock.wall()));
         Err(StatusError {
             source,
             status,
-            hint,
-            refused,
+            advice,
         })
     }
 }
@@ -39,8 +35,7 @@ impl ResponseExt for Response {
 pub struct StatusError {
     source: reqwest::Error,
     status: StatusCode,
-    hint: Duration,
-    refused: bool,
+    advice: Advice,
 }
 
 // reqwest's error shows the URL.
@@ -54,15 +49,15 @@ impl StatusError {
 
     /// The wait that the server asked for.
     pub fn hint(&self) -> Option<Duration> {
-        Some(self.hint).filter(|hint| !hint.is_zero())
+        self.advice.wait.filter(|hint| !hint.is_zero())
     }
 }
 
 /// An error that is left unrecognised counts as an unknown wrapper, which is right: reqwest may
 /// have followed redirects before it.
 pub(crate) fn recognise(cause: &(dyn StdError + 'static), _: bool) -> Option<Finding> {
-    if let Some(&StatusError { hint, refused, .. }) = cause.downcast_ref() {
-        return Some(Finding::Hints { hint, refused });
+    if let Some(&StatusError { advice, .. }) = cause.downcast_ref() {
+        return Some(Finding::Advice(advice));
     }
     let error = cause.downcast_ref::<reqwest::Error>()?;
     Some(match error.status() {

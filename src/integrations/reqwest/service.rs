@@ -9,8 +9,7 @@ use tower::Service;
 
 use super::setup;
 use super::wire::Held;
-use crate::destination::Destination;
-use crate::driver::{ResponseFuture, impl_future, reset};
+use crate::driver::{ResponseFuture, Start, impl_future, reset};
 use crate::http::{ClientSetup, HttpExchange, Inner};
 use crate::layer::{Client, Retry};
 use crate::report::{BoxError, Error};
@@ -63,7 +62,7 @@ impl<S, P> Retry<S, P> {
         &mut self,
         request: &mut Request,
         setup: fn(&S) -> ClientSetup,
-    ) -> (Kept<M>, Destination) {
+    ) -> (Kept<M>, (Start, bool)) {
         let (headers, body) = (take(request.headers_mut()), request.body_mut().take());
         let (has_body, version) = (body.is_some(), request.version());
         let bare = Request::new(request.method().clone(), request.url().clone());
@@ -82,7 +81,10 @@ impl<S, P> Retry<S, P> {
         } else if !lent.extensions().is_empty() || begun.0.has_endpoints() {
             match lent.try_into() {
                 Ok(changed) => *request = changed,
-                Err(_) => begun.0.note_bad_url(false),
+                Err(_) => {
+                    begun.0.note_bad_url(false);
+                    begun.1 = (Start::nowhere(), false);
+                }
             }
         }
         // A missing body has become an empty stream if that is needed to stop reqwest's resends.
