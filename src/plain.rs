@@ -8,7 +8,7 @@ use http::Request;
 use http::request::Parts;
 
 use crate::destination::Key;
-use crate::driver::{Exchange, Handover, Received, Rest, Route, Unread};
+use crate::driver::{Exchange, Handover, Leftovers, Received, Route, Unread};
 use crate::http::{Evidence, Libraries, Options, classify_error, reclassify_error};
 use crate::machine::{Classified, Facts, Sending};
 use crate::policy::HookFuture;
@@ -266,7 +266,7 @@ impl<S, Req, C, H, Res> Handover<S, Res, Res> for PlainExchange<Req, C, H> {
     type Response = Res;
 
     #[inline]
-    fn pass(&mut self, response: Res, _: Rest<'_, S>) -> Res {
+    fn pass(&mut self, response: Res, _: Leftovers<'_, S>) -> Res {
         response
     }
 
@@ -274,7 +274,7 @@ impl<S, Req, C, H, Res> Handover<S, Res, Res> for PlainExchange<Req, C, H> {
         &mut self,
         result: Result<Res, Error>,
         _: &Report,
-        _: Rest<'_, S>,
+        _: Leftovers<'_, S>,
     ) -> Result<Res, Error> {
         result
     }

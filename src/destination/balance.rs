@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use super::endpoint::{Endpoint, Look};
+use super::endpoint::{EndpointHealth, Look};
 use super::key::Key;
 use super::message::{Harm, Place};
 use crate::sync::{Mutex, lock};
@@ -18,7 +18,7 @@ const MOST_ORIGINS: usize = 16;
 
 /// An endpoint, by the origin of the requests if it is their own host.
 #[derive(Default)]
-pub(super) struct Slot(Mutex<Vec<(Key, Endpoint)>>);
+pub(super) struct Slot(Mutex<Vec<(Key, EndpointHealth)>>);
 
 /// The endpoints that a layer's routes are using, so that new routes can take them over.
 #[derive(Default)]
@@ -55,7 +55,7 @@ pub(crate) struct FirstAsk<'a> {
 pub(super) type Tell<'a> = &'a dyn Fn(usize, bool);
 
 impl Slot {
-    pub(super) fn with<T>(&self, origin: Key, act: impl FnOnce(&mut Endpoint) -> T) -> T {
+    pub(super) fn with<T>(&self, origin: Key, act: impl FnOnce(&mut EndpointHealth) -> T) -> T {
         let mut all = lock(&self.0);
         let at = all
             .iter()
@@ -63,7 +63,7 @@ impl Slot {
             .unwrap_or_else(|| {
                 all.truncate(MOST_ORIGINS - 1);
                 all.reserve_exact(1);
-                all.push((origin, Endpoint::default()));
+                all.push((origin, EndpointHealth::default()));
                 all.len() - 1
             });
         act(&mut all[at].1)
@@ -200,7 +200,7 @@ impl Pool {
 
     /// Notes that the body of an endpoint's answer broke or stalled.
     pub(crate) fn note_break(&self, index: usize, origin: Key) {
-        self.with(self.place(index), origin, Endpoint::note_break);
+        self.with(self.place(index), origin, EndpointHealth::note_break);
     }
 
     pub(super) fn candidate(
@@ -224,7 +224,7 @@ impl Pool {
         Candidate { place, look }
     }
 
-    fn with<T>(&self, place: Place, origin: Key, act: impl FnOnce(&mut Endpoint) -> T) -> T {
+    fn with<T>(&self, place: Place, origin: Key, act: impl FnOnce(&mut EndpointHealth) -> T) -> T {
         let (slot, origin) = self.slot(place.index.map_or(0, usize::from), origin);
         slot.with(origin, act)
     }

@@ -25,7 +25,7 @@ const FIRST_ANSWER: Duration = Duration::from_secs(10);
 const HANG: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
-pub(super) struct Endpoint {
+pub(super) struct EndpointHealth {
     health: Health,
     /// What its last failure did to the request.
     harm: Harm,
@@ -64,7 +64,7 @@ pub(crate) struct Look {
     pub(super) latency: Option<f64>,
 }
 
-impl Endpoint {
+impl EndpointHealth {
     pub(super) fn look(&mut self, now: Instant) -> Look {
         let usual = self.usual();
         while let Some((sent, _)) = self.unanswered.front().copied()

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::balance::{Pool, Slot, Tell};
 use super::key::{Account, Key};
-use super::message::{Admission, Ask, Ending, Kind, Place, Sign};
+use super::message::{Admission, Ask, AskKind, Ending, Place, Sign};
 use super::state::Claim;
 use super::table::Destinations;
 use super::tokens::Flight;
@@ -90,7 +90,7 @@ impl Gate {
             .0
             .as_ref()
             .map_or(Claim::Nothing, |holding| holding.claim);
-        let new = self.budget.filter(|_| ask.kind != Kind::Free);
+        let new = self.budget.filter(|_| ask.kind != AskKind::Free);
         let admission = self
             .table
             .visit(key, new, now, |to| to.ask(ask, &mut claim, waker));
@@ -183,11 +183,11 @@ impl Gate {
     /// `ask`, as far as it concerns what requests share. With no budget that is only a cooldown's pace.
     fn shared(&self, ask: Ask) -> Option<Ask> {
         match (self.budget, ask.kind) {
-            (Some(_), Kind::Free) => Some(ask).filter(|_| self.cooldown),
+            (Some(_), AskKind::Free) => Some(ask).filter(|_| self.cooldown),
             (Some(_), _) => Some(ask),
             (None, _) if !self.cooldown || ask.saved_until.is_some() => None,
             (None, _) => Some(Ask {
-                kind: Kind::Free,
+                kind: AskKind::Free,
                 ride_out: Duration::ZERO,
                 ..ask
             }),

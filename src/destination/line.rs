@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::task::Waker;
 
-use super::message::{Ask, Kind};
+use super::message::{Ask, AskKind};
 
 /// A place in line: a rank, and a number that no other ticket has had. Retries that need a token are
 /// ranked by their requests' attempts, so that a URL which always fails cannot starve the others.
@@ -43,7 +43,7 @@ impl Line {
     }
 
     pub(super) fn join(&mut self, ask: Ask) -> Ticket {
-        let rank = if ask.kind == Kind::Retry {
+        let rank = if ask.kind == AskKind::Retry {
             ask.attempts.min(NO_TOKEN - 1)
         } else {
             NO_TOKEN

@@ -19,7 +19,7 @@ pub(crate) struct Place {
 /// The attempt that asks to start.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Ask {
-    pub kind: Kind,
+    pub kind: AskKind,
     /// How many attempts its request has made at this destination, and when the first and the last failed.
     pub attempts: u32,
     pub failing_since: Instant,
@@ -40,7 +40,7 @@ pub(crate) struct Ask {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Kind {
+pub(crate) enum AskKind {
     /// A first attempt, or a retry after a failure that was not the destination's. It needs no token.
     Free,
     /// A retry after the destination failed.

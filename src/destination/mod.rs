@@ -18,5 +18,5 @@ mod tokens;
 pub(crate) use balance::{Candidate, FirstAsk, KnownEndpoints, Pool};
 pub(crate) use gate::{Gate, Permit};
 pub(crate) use key::{Account, Key};
-pub(crate) use message::{Admission, Ask, Ending, Harm, Kind, Place, Sign, Waits};
+pub(crate) use message::{Admission, Ask, AskKind, Ending, Harm, Place, Sign, Waits};
 pub(crate) use table::Destinations;

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::health::{Health, LONGEST_PAUSE, Run, pause};
 use super::line::{Line, Ticket, needs_token, next_number};
-use super::message::{Admission, Ask, Ending, Kind, Sign, Waits};
+use super::message::{Admission, Ask, AskKind, Ending, Sign, Waits};
 use super::pace::{Pace, TICK};
 use super::tokens::{Flight, Tokens};
 use crate::policy::Budget;
@@ -145,7 +145,7 @@ impl Destination {
     pub(super) fn ask(&mut self, ask: Ask, claim: &mut Claim, waker: &Waker) -> Admission {
         let ticket = match (*claim, ask.kind) {
             (Claim::Ticket(ticket), _) => ticket,
-            (_, Kind::Hedge) => {
+            (_, AskKind::Hedge) => {
                 let is_paced = self.pace.as_ref().is_some_and(|(pace, _)| {
                     ask.shares_pace && pace.turn(Duration::MAX) > self.now
                 });
@@ -202,7 +202,7 @@ impl Destination {
     pub(super) fn refusal(&mut self, ask: &Ask) -> Option<StopReason> {
         let (reason, gives_up) = self.outlook(ask);
         let may_go = !self.is_held(ask) && self.turn(ask).is_some_and(|at| at <= self.now);
-        if ask.waits == Waits::Forever || (may_go && ask.kind == Kind::Retry) {
+        if ask.waits == Waits::Forever || (may_go && ask.kind == AskKind::Retry) {
             None
         } else if gives_up.is_some_and(|at| at <= self.now) {
             Some(reason)
@@ -216,7 +216,7 @@ impl Destination {
     fn turn(&self, ask: &Ask) -> Option<Instant> {
         let usual = match ask.kind {
             _ if self.is_held(ask) => None,
-            Kind::Retry if !self.is_spared(ask) => {
+            AskKind::Retry if !self.is_spared(ask) => {
                 let free = (self.tokens.time_until_free(self.needs(ask)))
                     .map(|wait| after(self.now, wait));
                 let drains = self.tokens.presumed > 0 && self.can_pay(ask);
@@ -238,7 +238,7 @@ impl Destination {
 
     /// What a waiter is waiting for, and when it gives up if nothing changes.
     fn outlook(&mut self, ask: &Ask) -> (StopReason, Option<Instant>) {
-        if ask.kind == Kind::Retry && !self.can_pay(ask) {
+        if ask.kind == AskKind::Retry && !self.can_pay(ask) {
             self.dry_since.get_or_insert(self.now);
         }
         let pace = self
@@ -249,7 +249,7 @@ impl Destination {
         }
         let reason = match ask.kind {
             _ if self.is_held(ask) || self.is_saved(ask) => StopReason::DestinationDown,
-            Kind::Retry if self.dry_since.is_some() => StopReason::BudgetEmpty,
+            AskKind::Retry if self.dry_since.is_some() => StopReason::BudgetEmpty,
             _ if pace.is_some() => StopReason::RateLimited,
             _ => StopReason::Deadline,
         };
@@ -281,7 +281,7 @@ impl Destination {
                 run.since,
                 limit(ask.saw_restart || self.is_restarting),
             )),
-            _ if ask.kind != Kind::Retry || self.can_pay(ask) => None,
+            _ if ask.kind != AskKind::Retry || self.can_pay(ask) => None,
             _ => {
                 let dry = after(self.dry_since?, patience);
                 // Answers that are on their way will bring tokens.
@@ -339,7 +339,7 @@ impl Destination {
     fn is_held(&self, ask: &Ask) -> bool {
         self.health.is_suspect()
             && !ask.ride_out.is_zero()
-            && (ask.kind == Kind::Retry || ask.shares_pace)
+            && (ask.kind == AskKind::Retry || ask.shares_pace)
     }
 
     /// A retry is saved for later only while its request has seen nobody get an answer.
@@ -349,7 +349,7 @@ impl Destination {
     }
 
     fn can_pay(&self, ask: &Ask) -> bool {
-        ask.kind != Kind::Retry || self.tokens.has(self.needs(ask)) || self.is_spared(ask)
+        ask.kind != AskKind::Retry || self.tokens.has(self.needs(ask)) || self.is_spared(ask)
     }
 
     /// A later retry leaves a token for other requests' first ones.
@@ -377,7 +377,7 @@ impl Destination {
     /// A request that meets a rate limit alone keeps to its backoff, unless it has a cooldown.
     fn pace_for(&self, ask: &Ask) -> Option<&Pace> {
         let (pace, is_shared) = self.pace.as_ref()?;
-        (ask.shares_pace || (ask.kind == Kind::Throttled && *is_shared)).then_some(pace)
+        (ask.shares_pace || (ask.kind == AskKind::Throttled && *is_shared)).then_some(pace)
     }
 
     /// Notes that an attempt with this `claim` is sent now, and gives what it holds from then on.

@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use tower::Service;
 
-use super::exchange::{Abort, Exchange, Received, Rest, Unread};
+use super::exchange::{Abort, Exchange, Leftovers, Received, Unread};
 use super::retries::Retries;
 use super::route::Route;
 use super::steps::{Loop, Trial, reset};
@@ -82,7 +82,7 @@ where
     X: Exchange<Res, E, Held = T>,
     E: Into<BoxError>,
 {
-    pub(crate) fn new(exchange: X, report: Report, rest: Rest<'_, S>) -> Self {
+    pub(crate) fn new(exchange: X, report: Report, rest: Leftovers<'_, S>) -> Self {
         Self {
             exchange,
             service: rest.service.take(),

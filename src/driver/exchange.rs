@@ -91,19 +91,19 @@ pub(crate) trait Handover<S, Res, T> {
     type Response;
 
     /// Hands over a first-try success that has nothing unread.
-    fn pass(&mut self, response: Res, rest: Rest<'_, S>) -> Self::Response;
+    fn pass(&mut self, response: Res, rest: Leftovers<'_, S>) -> Self::Response;
 
     /// Hands over any other result.
     fn finish(
         &mut self,
         result: Result<T, Error>,
         report: &Report,
-        rest: Rest<'_, S>,
+        rest: Leftovers<'_, S>,
     ) -> Result<Self::Response, Error>;
 }
 
 /// What a request needs beside its exchange, if it is to go on after its response was handed over.
-pub(crate) struct Rest<'a, S> {
+pub(crate) struct Leftovers<'a, S> {
     pub service: &'a mut Option<S>,
     pub account: Account,
     /// When a first-try success began.

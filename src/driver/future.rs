@@ -5,7 +5,7 @@ use std::time::Instant;
 use pin_project_lite::pin_project;
 use tower::Service;
 
-use super::exchange::{Exchange, Handover, Received, Rest, Unread};
+use super::exchange::{Exchange, Handover, Leftovers, Received, Unread};
 use super::nesting::Inside;
 use super::retries::{Retries, Stage};
 use super::start::{More, Start};
@@ -25,11 +25,11 @@ pin_project! {
         service: Option<S>,
         exchange: X,
         start: Start,
-        state: State<F, T>,
+        state: Phase<F, T>,
     }
 }
 
-enum State<F, T> {
+enum Phase<F, T> {
     /// The first attempt is running. Without one, a cooldown holds it back; or, with no service
     /// either, the request has finished.
     First(Watch),
@@ -54,7 +54,7 @@ impl<S, F, X, T> ResponseFuture<S, F, X, T> {
             service,
             exchange,
             start,
-            state: State::First(Watch::default()),
+            state: Phase::First(Watch::default()),
         }
     }
 
@@ -81,7 +81,7 @@ where
         cx: &mut Context<'_>,
     ) -> Poll<Result<X::Response, Error>> {
         let mut this = self.as_mut().project();
-        let (State::First(watch), Some(first)) = (this.state, this.first.as_mut().as_pin_mut())
+        let (Phase::First(watch), Some(first)) = (this.state, this.first.as_mut().as_pin_mut())
         else {
             return rebuilt(self.drive_retries(None, reset, report, cx));
         };
@@ -113,7 +113,7 @@ where
             Ok(response) if look.verdict == Verdict::Success && unread == Unread::Nothing => {
                 let report = report.filter(|_| X::REPORTS_SUCCESS);
                 route(exchange).succeed_at_once(this.start, look.answer, watch.began, report);
-                let rest = Rest {
+                let rest = Leftovers {
                     service: this.service,
                     account: this.start.account(),
                     began: watch.began,
@@ -166,7 +166,7 @@ where
     ) -> Poll<Result<X::Response, Error>> {
         let mut this = self.project();
         let (exchange, start) = (this.exchange, this.start);
-        if first.is_none() && this.service.is_none() && matches!(this.state, State::First(_)) {
+        if first.is_none() && this.service.is_none() && matches!(this.state, Phase::First(_)) {
             panic!("`ResponseFuture` polled after it finished");
         }
         // A success that only needed a closer look allocates nothing either.
@@ -178,7 +178,7 @@ where
             _ => false,
         });
         let (result, finished, began) = match (success, &mut *this.state) {
-            (Some(Stage::Received(received)), State::First(watch)) => {
+            (Some(Stage::Received(received)), Phase::First(watch)) => {
                 let (answer, began, route) =
                     (received.classified.answer, watch.began, exchange.route());
                 route.succeed_at_once(start, answer, began, report);
@@ -205,12 +205,12 @@ where
             }
         };
         this.first.set(None);
-        *this.state = State::First(Watch::default());
+        *this.state = Phase::First(Watch::default());
         let service = &mut this.service.take();
         Poll::Ready(exchange.finish(
             result,
             &finished,
-            Rest {
+            Leftovers {
                 service,
                 account: start.account(),
                 began,
@@ -219,7 +219,7 @@ where
     }
 }
 
-impl<F, T> State<F, T> {
+impl<F, T> Phase<F, T> {
     /// The request's box. If it has none yet, this makes one that takes over the `first` attempt.
     fn retries<Res, E>(
         &mut self,

@@ -17,7 +17,7 @@ mod start;
 mod steps;
 
 pub(crate) use continuation::Continuation;
-pub(crate) use exchange::{Abort, Exchange, Handover, Received, Rest, Unread};
+pub(crate) use exchange::{Abort, Exchange, Handover, Leftovers, Received, Unread};
 pub(crate) use future::impl_future;
 pub use future::{ResponseFuture, WithReport};
 pub(crate) use route::{Route, Shared};

@@ -9,8 +9,8 @@ use tower::Service;
 use super::exchange::{Abort, Exchange, Received};
 use super::nesting::{self, Inside, Retrying};
 use super::retries::{Retries, Stage};
-use crate::destination::{Admission, Ending, Kind, Permit, Place};
-use crate::machine::{Classified, Step};
+use crate::destination::{Admission, AskKind, Ending, Permit, Place};
+use crate::machine::{Action, Classified};
 use crate::report::{BoxError, Error, ErrorKind, EventKind, Report, Scope};
 use crate::report::{StopReason, Verdict};
 use crate::time::{SleepKind, after};
@@ -50,7 +50,7 @@ where
         let mut cause = None;
         loop {
             let step = match self.own.machine.poll(self.now) {
-                Step::Stop(reason) => return Poll::Ready((reason, cause)),
+                Action::Stop(reason) => return Poll::Ready((reason, cause)),
                 step => step,
             };
             cause = None;
@@ -72,22 +72,22 @@ where
     }
 
     /// Ready when the machine has something new to say.
-    fn poll_step(&mut self, step: Step, cx: &mut Context<'_>) -> Poll<Result<(), Abort>> {
+    fn poll_step(&mut self, step: Action, cx: &mut Context<'_>) -> Poll<Result<(), Abort>> {
         let own = &mut *self.own;
         match step {
-            Step::Sleep | Step::Stop(_) => return Poll::Pending,
-            Step::Yield => {
+            Action::Sleep | Action::Stop(_) => return Poll::Pending,
+            Action::Yield => {
                 cx.waker().wake_by_ref();
                 return Poll::Pending;
             }
-            Step::TimeOut(number) => self.end(number, true),
-            Step::CallOff => {
+            Action::TimeOut(number) => self.end(number, true),
+            Action::CallOff => {
                 own.permit = Permit::default();
                 self.exchange.call_off();
                 // Even after a load shedder's refusal, the service may still be queued for a slot.
                 self.service.as_mut().map(self.reset);
             }
-            Step::Decide => {
+            Action::Decide => {
                 let to = own.choose(self.exchange, self.now);
                 let refusal = |ask| own.route.gate.refusal(to, ask, self.now);
                 let mut facts = self.exchange.facts();
@@ -97,12 +97,12 @@ where
                     (own.machine).decide(self.now, &facts, refusal, (own.route.shared.random)());
                 self.announce(delay);
             }
-            Step::Admit
+            Action::Admit
                 if (own.running.iter()).any(|running| running.rules_out_hedge(&own.route)) =>
             {
                 return Poll::Ready(Err((StopReason::InnerLayer, None)));
             }
-            Step::Admit => {
+            Action::Admit => {
                 let (to, ask) = (own.choose(self.exchange, self.now), own.machine.ask());
                 let hindrance = own
                     .machine
@@ -117,25 +117,25 @@ where
                     return Poll::Pending;
                 } else if admission != Admission::Granted {
                     own.permit = Permit::default();
-                } else if ask.kind == Kind::Hedge {
+                } else if ask.kind == AskKind::Hedge {
                     own.retrying.get_or_insert_with(Retrying::begin);
                 }
             }
-            Step::Edit(previous) => {
+            Action::Edit(previous) => {
                 let edited = ready!(self.exchange.poll_edit(previous, cx));
                 self.now = own.route.now();
                 edited.map_err(|error| (StopReason::HookFailed, Some(error)))?;
                 own.rule_out(self.exchange.unfit());
                 own.machine.on_edited(self.now);
             }
-            Step::Claim(number, role) => {
+            Action::Claim(number, role) => {
                 self.exchange.claim(number, role)?;
                 // The failed response may hold the connection or the permit that the retry needs.
                 own.kept
                     .take_if(|kept| kept.is_ok() && own.machine.outdates_kept());
                 return self.poll_send(cx);
             }
-            Step::Send => return self.poll_send(cx),
+            Action::Send => return self.poll_send(cx),
         }
         Poll::Ready(Ok(()))
     }

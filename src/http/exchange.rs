@@ -4,19 +4,19 @@ use std::task::{Context, Poll};
 
 use http::{Request, Response};
 
-use super::classify_error::classify_error;
-use super::classify_response::{by_head, poll_further};
-use super::extras::Extras;
+use super::classify::error::classify_error;
+use super::classify::hint::Advice;
+use super::classify::response::{by_head, poll_further};
+use super::client_types::ClientTypes;
 use super::grpc;
-use super::hint::Advice;
-use super::idle::Idle;
-use super::keeper::Keeper;
-use super::kept_request::KeptRequest;
 use super::libraries::Inner;
-use super::response_body::ResponseBody;
+use super::request::kept::KeptRequest;
+use super::request::options::Extras;
+use super::request::proof::Trace;
+use super::response::body::ResponseBody;
+use super::response::idle::Idle;
 use super::route::HttpRoute;
-use super::trace::Trace;
-use super::wire::Wire;
+use super::upload::body_fn::Keeper;
 use crate::destination::Key;
 use crate::driver::{Abort, Exchange, Received, Route, Start, Unread};
 use crate::machine::{Classified, Facts, Sending};
@@ -53,7 +53,7 @@ impl<B, P, W> HttpExchange<B, P, W> {
     }
 }
 
-impl<B, P, W, Res: Wire<B>, E> Exchange<Res, E> for HttpExchange<B, P, W> {
+impl<B, P, W, Res: ClientTypes<B>, E> Exchange<Res, E> for HttpExchange<B, P, W> {
     type Request = Res::Request;
     type Held = Response<ResponseBody<Res::Body>>;
 

@@ -6,7 +6,7 @@ use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, StatusCode};
 
 use super::grpc_timeout as timeout;
-use super::head::Head;
+use super::request::head::Head;
 use crate::machine::{Classified, Sending};
 use crate::report::GRPC_CODE_NAMES;
 

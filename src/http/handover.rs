@@ -7,27 +7,28 @@ use bytes::Bytes;
 use http::{Extensions, HeaderName, HeaderValue, Response};
 use http_body::Body;
 
+use super::client_types::{ClientTypes, FinalUrl};
 use super::exchange::HttpExchange;
 use super::libraries::Inner;
-use super::reported;
-use super::response_body::ResponseBody;
-use super::trace::Trace;
-use super::wire::{Source, Wire};
-use crate::driver::{Handover, Rest};
+use super::request::proof::Trace;
+use super::response::body::ResponseBody;
+use super::response::reported;
+use crate::driver::{Handover, Leftovers};
 use crate::report::{Attempt, Error, Report, StopReason};
 
 /// The marker of a layer that does not resume bodies.
 pub(crate) trait Unresumed {}
 
-type Held<R> = Response<ResponseBody<R>>;
+/// A response in the form that the driver holds it in.
+pub(crate) type Held<R> = Response<ResponseBody<R>>;
 
-impl<S, B, P: Unresumed, W, Res: Wire<B>> Handover<S, Res, Held<Res::Body>>
+impl<S, B, P: Unresumed, W, Res: ClientTypes<B>> Handover<S, Res, Held<Res::Body>>
     for HttpExchange<B, P, W>
 {
     type Response = Res::Output;
 
     #[inline(always)]
-    fn pass(&mut self, response: Res, _: Rest<'_, S>) -> Res::Output {
+    fn pass(&mut self, response: Res, _: Leftovers<'_, S>) -> Res::Output {
         self.pass_whole(response)
     }
 
@@ -35,7 +36,7 @@ impl<S, B, P: Unresumed, W, Res: Wire<B>> Handover<S, Res, Held<Res::Body>>
         &mut self,
         result: Result<Held<Res::Body>, Error>,
         report: &Report,
-        _: Rest<'_, S>,
+        _: Leftovers<'_, S>,
     ) -> Result<Res::Output, Error> {
         let response = self.conclude(result, report)?;
         Ok(self.close::<Res>(response, report))
@@ -45,13 +46,13 @@ impl<S, B, P: Unresumed, W, Res: Wire<B>> Handover<S, Res, Held<Res::Body>>
 impl<B, P, W> HttpExchange<B, P, W> {
     /// Hands over a first-try success whose body will not be resumed.
     #[inline(always)]
-    pub(crate) fn pass_whole<Res: Wire<B>>(&mut self, response: Res) -> Res::Output {
+    pub(crate) fn pass_whole<Res: ClientTypes<B>>(&mut self, response: Res) -> Res::Output {
         self.request.body.release(Some(1));
         response.pass(&self.request.route)
     }
 
     /// Hands over any other response whose body will not be resumed.
-    pub(crate) fn close<Res: Wire<B>>(
+    pub(crate) fn close<Res: ClientTypes<B>>(
         &mut self,
         mut response: Held<Res::Body>,
         report: &Report,
@@ -148,7 +149,7 @@ impl<B, P, W> HttpExchange<B, P, W> {
     /// `None` if a redirect may have led anywhere. What a replica puts in front is left out.
     pub(crate) fn source(&self, attempt: &Attempt, extensions: &Extensions) -> Option<u64> {
         let (request, state) = (&self.request, foldhash::quality::FixedState::default());
-        if let Some(Source(url)) = extensions.get() {
+        if let Some(FinalUrl(url)) = extensions.get() {
             let address = request.route.address(attempt.endpoint_index());
             let own = address.and_then(|address| address.target_of(url));
             return Some(state.hash_one(own.as_deref().unwrap_or(url)));

@@ -5,8 +5,8 @@ use std::error::Error as StdError;
 
 use http::{Extensions, HeaderMap};
 
-use super::hint::Advice;
-use super::trace::WatchConnection;
+use super::classify::hint::Advice;
+use super::request::proof::WatchConnection;
 use crate::report::{BoxError, ErrorKind};
 
 pub(crate) struct Libraries {

@@ -55,14 +55,14 @@ impl_future! {
         E: Into<BoxError>,
 }
 
-type Running<W, F, T, C, H = ()> = ResponseFuture<Work<W>, F, PlainExchange<(), C, H>, T>;
+type ClosureFuture<W, F, T, C, H = ()> = ResponseFuture<Work<W>, F, PlainExchange<(), C, H>, T>;
 
 #[inline]
 pub(super) fn start<P, W: FnMut() -> F, F, T, C, H>(
     layer: &RetryLayer<P>,
     mut work: W,
     plain: impl FnOnce(&Table) -> Plain<C, H>,
-) -> Running<W, F, T, C, H> {
+) -> ClosureFuture<W, F, T, C, H> {
     let table = layer.live.load();
     let (route, account, options) = table.default(layer.own.as_deref());
     let (start, goes) = route.start(account, true);
@@ -103,7 +103,7 @@ impl RetryLayer<Client> {
     /// # }
     /// ```
     #[inline]
-    pub fn run_idempotent<F, Fut, T, E>(&self, work: F) -> Running<F, Fut, T, ByError>
+    pub fn run_idempotent<F, Fut, T, E>(&self, work: F) -> ClosureFuture<F, Fut, T, ByError>
     where
         F: FnMut() -> Fut,
         Fut: Future<Output = Result<T, E>>,
@@ -116,7 +116,7 @@ impl RetryLayer<Client> {
     /// twice. Unless the policy is `idempotent`, it runs again only after an error that shows it
     /// had no effect; a connect error shows that only with `sends_once`.
     #[inline]
-    pub fn run<F, Fut, T, E>(&self, work: F) -> Running<F, Fut, T, ByError>
+    pub fn run<F, Fut, T, E>(&self, work: F) -> ClosureFuture<F, Fut, T, ByError>
     where
         F: FnMut() -> Fut,
         Fut: Future<Output = Result<T, E>>,
@@ -129,7 +129,7 @@ impl RetryLayer<Client> {
 impl<C, H> RetryLayer<Plain<C, H>> {
     /// Retries an async closure, as the layer's classifier says.
     #[inline]
-    pub fn run<F, Fut, T, E>(&self, work: F) -> Running<F, Fut, T, C, H>
+    pub fn run<F, Fut, T, E>(&self, work: F) -> ClosureFuture<F, Fut, T, C, H>
     where
         F: FnMut() -> Fut,
         Fut: Future<Output = Result<T, E>>,

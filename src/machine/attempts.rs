@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use super::message::Classified;
-use crate::destination::{Kind, Place};
+use crate::destination::{AskKind, Place};
 use crate::report::{Answer, Attempt, ErrorKind, Report, Role, StopReason, Sums, Verdict};
 
 /// A record that reaches this length loses the attempts in this range.
@@ -23,7 +23,7 @@ pub(super) struct Record {
     pub hint: Duration,
     pub bar: Option<StopReason>,
     /// What kind of retry it calls for, and whether it had no effect.
-    pub retry: Kind,
+    pub retry: AskKind,
     pub is_unapplied: bool,
     /// Whether its failure is permanent only at this endpoint.
     pub moves_on: bool,
@@ -36,7 +36,7 @@ pub(super) struct Attempts {
     records: Vec<Record>,
     /// The attempt with the best result of this round, and its rank.
     best: u32,
-    rank: Option<Rank>,
+    rank: Option<Merit>,
     /// The attempt whose result the caller gets. It is the best, unless that is another endpoint's refusal.
     pub kept: u32,
     /// The first thing in this round that rules out a retry at any endpoint.
@@ -53,7 +53,7 @@ pub(super) struct Attempts {
 
 /// How good a result is for the caller, worst first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Rank {
+enum Merit {
     /// Beside other attempts, this is usually a hedge that lost the body.
     PermanentError,
     Refusal,
@@ -72,7 +72,7 @@ impl Record {
             is_running: false,
             hint: Duration::ZERO,
             bar: None,
-            retry: Kind::Retry,
+            retry: AskKind::Retry,
             is_unapplied: false,
             moves_on: false,
         }
@@ -252,12 +252,12 @@ impl Attempts {
     pub(super) fn offer(&mut self, number: u32, result: &Classified, moves_on: bool) -> bool {
         let place = self.get(number).map(|record| record.place);
         let rank = Some(match result.verdict {
-            Verdict::Success => Rank::Success,
-            _ if moves_on => Rank::Refusal,
-            Verdict::Permanent if result.healthy => Rank::FirmAnswer,
-            _ if result.is_response => Rank::FailedResponse,
-            Verdict::Permanent => Rank::PermanentError,
-            _ => Rank::TransientError,
+            Verdict::Success => Merit::Success,
+            _ if moves_on => Merit::Refusal,
+            Verdict::Permanent if result.healthy => Merit::FirmAnswer,
+            _ if result.is_response => Merit::FailedResponse,
+            Verdict::Permanent => Merit::PermanentError,
+            _ => Merit::TransientError,
         });
         if self.rank <= rank {
             (self.best, self.rank) = (number, rank);

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use super::attempts::Record;
 use super::message::Facts;
 use super::state::Machine;
-use crate::destination::{Ask, Candidate, Kind, Place, Waits};
+use crate::destination::{Ask, AskKind, Candidate, Place, Waits};
 use crate::report::{Role, StopReason};
 use crate::time::after;
 
@@ -67,7 +67,7 @@ impl Machine {
             .filter(|record| record.place == one.place);
         let failures = own
             .clone()
-            .filter(|record| record.has_failed() && record.retry == Kind::Retry);
+            .filter(|record| record.has_failed() && record.retry == AskKind::Retry);
         let free_at = self
             .not_before(one.place)
             .max(one.look.cool_until)
@@ -158,10 +158,12 @@ impl Machine {
         let answer = self.attempts.telling_answer(self.place.service);
         Ask {
             kind: match (self.attempts.next_role(), last.or(best)) {
-                (Role::Hedge, _) => Kind::Hedge,
-                (_, None) => Kind::Free,
+                (Role::Hedge, _) => AskKind::Hedge,
+                (_, None) => AskKind::Free,
                 // A service that the request has not tried has not limited it.
-                (_, Some(other)) if last.is_none() && other.retry == Kind::Throttled => Kind::Free,
+                (_, Some(other)) if last.is_none() && other.retry == AskKind::Throttled => {
+                    AskKind::Free
+                }
                 (_, Some(record)) => record.retry,
             },
             attempts: self.tries().max(1),

@@ -6,7 +6,7 @@ use crate::report::{Answer, Attempt, Cause, ErrorKind, Protocol, Role, StopReaso
 
 /// What the driver must do now. Each names the method that tells the machine how it went.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Step {
+pub(crate) enum Action {
     /// Nothing, until an attempt ends or the machine's `wakeup` comes.
     Sleep,
     /// Let other tasks run. This is a wait of zero, which needs no timer.

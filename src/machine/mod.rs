@@ -1,7 +1,7 @@
 //! Every decision about one request that needs more than its first attempt.
 //!
 //! The machine has no clock, waker, lock or I/O, and knows attempts only by their numbers. The
-//! driver asks it for the next [`Step`], carries that out, and tells it what came of it.
+//! driver asks it for the next [`Action`], carries that out, and tells it what came of it.
 
 mod attempts;
 mod choose;
@@ -12,7 +12,7 @@ mod results;
 mod resuming;
 mod state;
 
-pub(crate) use message::{Classified, Facts, Sending, Shortfall, Step};
+pub(crate) use message::{Action, Classified, Facts, Sending, Shortfall};
 pub(crate) use state::Machine;
 
 #[cfg(test)]

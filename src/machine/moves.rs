@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::message::{Sending, Step};
+use super::message::{Action, Sending};
 use super::state::{Machine, Next};
 use crate::destination::Admission;
 use crate::report::{Role, StopReason};
@@ -13,33 +13,33 @@ use crate::time::{SleepKind, after, earlier};
 const LOOK_AGAIN: Duration = Duration::from_millis(250);
 
 impl Machine {
-    pub(crate) fn poll(&mut self, now: Instant) -> Step {
+    pub(crate) fn poll(&mut self, now: Instant) -> Action {
         let (role, late) = (self.attempts.next_role(), self.allows(now).err());
         let timed_out = self.cutoff().filter(|(_, due)| *due <= now);
         match (self.next, timed_out, late) {
-            (Next::Stop(reason), ..) => return Step::Stop(reason),
-            (_, Some((number, _)), _) => return Step::TimeOut(number),
-            (Next::None, ..) => return Step::Sleep,
-            (Next::Wait(due), ..) if due > now => return Step::Sleep,
-            (Next::Decide, ..) => return Step::Decide,
+            (Next::Stop(reason), ..) => return Action::Stop(reason),
+            (_, Some((number, _)), _) => return Action::TimeOut(number),
+            (Next::None, ..) => return Action::Sleep,
+            (Next::Wait(due), ..) if due > now => return Action::Sleep,
+            (Next::Decide, ..) => return Action::Decide,
             (Next::CallOff, ..) => {
                 self.next = if role == Role::Hedge {
                     self.next_hedge(now)
                 } else {
                     Next::Decide
                 };
-                return Step::CallOff;
+                return Action::CallOff;
             }
             (Next::Yield, ..) => {
                 self.next = Next::Admit;
-                return Step::Yield;
+                return Action::Yield;
             }
             (Next::Admit | Next::Claim, ..) if self.is_past_callers_limit(now) => {
                 self.on_abort(now, StopReason::CallerDeadline)
             }
             (Next::Claim, ..) => {
                 self.next = Next::Send;
-                return Step::Claim(self.next_number(), role);
+                return Action::Claim(self.next_number(), role);
             }
             (Next::Queued { reason, .. }, _, Some(late)) if role != Role::First => self.on_abort(
                 now,
@@ -54,11 +54,11 @@ impl Machine {
             }
             (Next::Wait(_), ..) => self.next = Next::Admit,
             (Next::Edit, ..) => match self.previous() {
-                Some(previous) => return Step::Edit(*previous),
+                Some(previous) => return Action::Edit(*previous),
                 None => self.next = Next::Claim,
             },
-            (Next::Admit | Next::Queued { .. }, ..) => return Step::Admit,
-            (Next::Send, ..) => return Step::Send,
+            (Next::Admit | Next::Queued { .. }, ..) => return Action::Admit,
+            (Next::Send, ..) => return Action::Send,
         }
         self.poll(now)
     }

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::message::{Classified, Facts};
 use super::state::{Machine, Next};
-use crate::destination::{Ask, Ending, Harm, Kind, Place, Sign};
+use crate::destination::{Ask, AskKind, Ending, Harm, Place, Sign};
 use crate::policy::Progress;
 use crate::report::{Answer, ErrorKind, Role, StopReason, Verdict};
 use crate::time::after;
@@ -42,9 +42,9 @@ impl Machine {
                 .or(result.refused.then_some(StopReason::ServerRefused));
             record.bar = record.bar.or(bar);
             record.retry = match ending.sign {
-                Sign::Throttled => Kind::Throttled,
-                Sign::Refused => Kind::Free,
-                _ => Kind::Retry,
+                Sign::Throttled => AskKind::Throttled,
+                Sign::Refused => AskKind::Free,
+                _ => AskKind::Retry,
             };
         }
         self.attempts.veto = self.attempts.veto.or(veto);
@@ -157,7 +157,7 @@ impl Machine {
             draw,
         );
         let reserve =
-            (self.ask().kind == Kind::Throttled).then(|| settings.reserve(&progress, draw));
+            (self.ask().kind == AskKind::Throttled).then(|| settings.reserve(&progress, draw));
         let delay =
             (settings.delay(&progress, draw)).map(|delay| delay.max(reserve.unwrap_or_default()));
         self.saved_until = delay

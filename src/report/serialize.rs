@@ -35,7 +35,7 @@ impl Serialize for Report {
         let history = self
             .history()
             .iter()
-            .map(|attempt| Line(attempt, self.endpoint(attempt)));
+            .map(|attempt| NamedAttempt(attempt, self.endpoint(attempt)));
         out.serialize_field("history", &history.collect::<Vec<_>>())?;
         if !skipped.is_empty() {
             out.serialize_field("skipped", &skipped)?;
@@ -46,14 +46,14 @@ impl Serialize for Report {
 
 impl Serialize for Attempt {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        Line(self, None).serialize(serializer)
+        NamedAttempt(self, None).serialize(serializer)
     }
 }
 
 /// An attempt, and the name of its endpoint.
-struct Line<'a>(&'a Attempt, Option<&'a str>);
+struct NamedAttempt<'a>(&'a Attempt, Option<&'a str>);
 
-impl Serialize for Line<'_> {
+impl Serialize for NamedAttempt<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let Self(attempt, endpoint) = self;
         let mut out =

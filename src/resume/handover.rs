@@ -11,9 +11,8 @@ use tower::Service;
 use super::body::ResumingBody;
 use super::content_range::UNKNOWN;
 use super::download::Download;
-use super::request::Held;
-use crate::driver::{Continuation, Handover, Rest};
-use crate::http::{HttpExchange, ResponseBody, Wire};
+use crate::driver::{Continuation, Handover, Leftovers};
+use crate::http::{ClientTypes, Held, HttpExchange, ResponseBody};
 use crate::report::{Answer, BoxError, Error, Report, StopReason};
 
 /// Marks a client's [`RetryLayer`](crate::RetryLayer) that is [`resuming`](crate::RetryLayer::resuming).
@@ -27,13 +26,13 @@ where
     E: Into<BoxError>,
     B: Send + 'static,
     W: 'static,
-    Res: Wire<B, Body = R>,
+    Res: ClientTypes<B, Body = R>,
     R: Body<Data = Bytes, Error: Into<BoxError> + Send> + Send + 'static,
 {
     type Response = Res::Output;
 
     #[inline(always)]
-    fn pass(&mut self, response: Res, rest: Rest<'_, S>) -> Res::Output {
+    fn pass(&mut self, response: Res, rest: Leftovers<'_, S>) -> Res::Output {
         let Some(download) = self.download::<Res, S>(response.head(), rest.service) else {
             return self.pass_whole(response);
         };
@@ -46,7 +45,7 @@ where
         &mut self,
         result: Result<Held<R>, Error>,
         report: &Report,
-        rest: Rest<'_, S>,
+        rest: Leftovers<'_, S>,
     ) -> Result<Res::Output, Error> {
         let success =
             (result.as_ref().ok()).filter(|_| report.stop_reason() == StopReason::Succeeded);
@@ -66,7 +65,7 @@ where
 impl<B, W> HttpExchange<B, Resuming, W> {
     /// The download that a success with this `head` begins, if it can be resumed.
     #[inline(always)]
-    fn download<Res: Wire<B>, S: Any>(
+    fn download<Res: ClientTypes<B>, S: Any>(
         &self,
         head: (StatusCode, &HeaderMap),
         service: &Option<S>,
@@ -87,7 +86,7 @@ fn resume<S, F, E, B, W, Res, R>(
     mut response: Held<R>,
     mut download: Download,
     mut report: Report,
-    rest: Rest<'_, S>,
+    rest: Leftovers<'_, S>,
 ) -> Res::Output
 where
     S: Service<Res::Request, Future = F, Error = E> + Clone + Send + 'static,
@@ -95,7 +94,7 @@ where
     E: Into<BoxError>,
     B: Send + 'static,
     W: 'static,
-    Res: Wire<B, Body = R>,
+    Res: ClientTypes<B, Body = R>,
     R: Body<Data = Bytes, Error: Into<BoxError> + Send> + Send + 'static,
 {
     // A layer further in may have changed the body and left its length in the head.

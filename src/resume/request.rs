@@ -4,16 +4,14 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::{HeaderName, HeaderValue, Response};
+use http::{HeaderName, HeaderValue};
 use http_body::Body;
 use tower::Service;
 
 use crate::driver::{Continuation, Route};
-use crate::http::{HttpExchange, ResponseBody, Wire};
+use crate::http::{ClientTypes, Held, HttpExchange};
 use crate::machine::{Classified, Shortfall};
 use crate::report::{BoxError, Error, ErrorKind, Report, StopReason, Verdict};
-
-pub(super) type Held<R> = Response<ResponseBody<R>>;
 
 /// Why the latest response does not finish the download.
 pub(super) enum Why {
@@ -66,7 +64,7 @@ where
     S: Service<Res::Request, Future = F, Error = E> + Clone,
     F: Future<Output = Result<Res, E>>,
     E: Into<BoxError>,
-    Res: Wire<B, Body = R>,
+    Res: ClientTypes<B, Body = R>,
     R: Body<Data = Bytes, Error: Into<BoxError>>,
 {
     fn route(&self) -> &Route {

@@ -56,7 +56,7 @@ impl Node {
         let mut node = self;
         for segment in segments {
             node = match segment {
-                Segment::Rest => return &mut node.rest,
+                Segment::Leftovers => return &mut node.rest,
                 Segment::Literal(text) => node.literals.entry(text.into()).or_default(),
                 Segment::Parameter(affixes) => node.parameter(affixes),
             };

@@ -8,7 +8,7 @@ pub(crate) enum Segment {
     /// At least one character, between a prefix and a suffix that are often empty.
     Parameter(Affixes),
     /// Everything that follows, or nothing.
-    Rest,
+    Leftovers,
 }
 
 pub(crate) type Affixes = (String, String);
@@ -24,7 +24,7 @@ pub(crate) fn parse(pattern: &str) -> Result<Vec<Segment>, &'static str> {
     }
     let segments: Vec<_> = path.split('/').map(segment).collect::<Result<_, _>>()?;
     let mut leading = segments.iter().rev().skip(1);
-    if leading.any(|segment| matches!(segment, Segment::Rest)) {
+    if leading.any(|segment| matches!(segment, Segment::Leftovers)) {
         return Err("{*rest} must be the last segment");
     }
     Ok(segments)
@@ -66,7 +66,7 @@ fn segment(text: &str) -> Result<Segment, &'static str> {
     match parameter {
         None => Ok(Segment::Literal(literal)),
         Some((prefix, name)) if !name.starts_with('*') => Ok(Segment::Parameter((prefix, literal))),
-        Some((prefix, _)) if prefix.is_empty() && literal.is_empty() => Ok(Segment::Rest),
+        Some((prefix, _)) if prefix.is_empty() && literal.is_empty() => Ok(Segment::Leftovers),
         Some(_) => Err("{*rest} must be a whole segment"),
     }
 }

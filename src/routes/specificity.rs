@@ -7,7 +7,7 @@ use super::pattern::Segment;
 pub(crate) struct Specificity {
     /// An exact host ranks above any wildcard, and a longer wildcard above a shorter one.
     host: usize,
-    /// Empty for any path, and otherwise ends in `Rest` or `End`.
+    /// Empty for any path, and otherwise ends in `Leftovers` or `End`.
     path: Vec<Rank>,
     has_methods: bool,
 }
@@ -15,7 +15,7 @@ pub(crate) struct Specificity {
 /// The kinds of segment, from the least specific to the most.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Rank {
-    Rest,
+    Leftovers,
     /// With the lengths of its prefix and suffix.
     Parameter(usize, usize),
     Literal,
@@ -25,12 +25,12 @@ pub(crate) enum Rank {
 impl Specificity {
     pub(crate) fn new(requests: &Match, segments: Option<&[Segment]>) -> Self {
         let rank = |segment: &Segment| match segment {
-            Segment::Rest => Rank::Rest,
+            Segment::Leftovers => Rank::Leftovers,
             Segment::Parameter((prefix, suffix)) => Rank::Parameter(prefix.len(), suffix.len()),
             Segment::Literal(_) => Rank::Literal,
         };
         let mut path: Vec<_> = segments.unwrap_or_default().iter().map(rank).collect();
-        if path.last().is_some_and(|last| *last != Rank::Rest) {
+        if path.last().is_some_and(|last| *last != Rank::Leftovers) {
             path.push(Rank::End);
         }
         Self {

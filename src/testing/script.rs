@@ -36,9 +36,9 @@ partial_debug!(Seen, |seen|
 ///
 /// Clones share the script and the record. With no steps it answers 200.
 #[derive(Clone)]
-pub struct Script(Arc<Shared>);
+pub struct Script(Arc<Playback>);
 
-struct Shared {
+struct Playback {
     clock: Box<dyn Clock>,
     made: Instant,
     steps: Vec<Step>,
@@ -48,7 +48,7 @@ struct Shared {
 impl Script {
     /// A script that takes its time from `clock`, which should be the layer's.
     pub fn new(clock: impl Clock, steps: impl IntoIterator<Item = impl Into<Step>>) -> Self {
-        Self(Arc::new(Shared {
+        Self(Arc::new(Playback {
             made: clock.now(),
             clock: Box::new(clock),
             steps: steps.into_iter().map(Into::into).collect(),

@@ -24,9 +24,9 @@ use crate::sync::{Mutex, lock};
 /// assert_eq!(clock.elapsed(), Duration::from_secs(3));
 /// ```
 #[derive(Clone)]
-pub struct MockClock(Arc<Mutex<State>>);
+pub struct MockClock(Arc<Mutex<MockTime>>);
 
-struct State {
+struct MockTime {
     origin: Instant,
     now: Instant,
     auto: bool,
@@ -44,7 +44,7 @@ struct Pending {
     waker: Option<Waker>,
 }
 
-impl State {
+impl MockTime {
     /// The sleeps that a test steps through.
     fn listed(&self) -> impl Iterator<Item = &Pending> {
         (self.sleeps.values()).filter(|sleep| sleep.kind != SleepKind::Cleanup)
@@ -56,7 +56,7 @@ impl MockClock {
     /// [`advance_to_next`](Self::advance_to_next).
     pub fn new() -> Self {
         let origin = Instant::now();
-        Self(Arc::new(Mutex::new(State {
+        Self(Arc::new(Mutex::new(MockTime {
             origin,
             now: origin,
             auto: false,

@@ -30,7 +30,7 @@ use std::task::{Wake, Waker};
 use std::time::{Duration, Instant};
 
 use destination::{
-    Account, Admission, Ask, Destinations, Ending, Gate, Harm, Key, Kind, Permit, Place, Sign,
+    Account, Admission, Ask, AskKind, Destinations, Ending, Gate, Harm, Key, Permit, Place, Sign,
     Waits,
 };
 use loom::sync::Notify;
@@ -101,7 +101,7 @@ impl Host {
 
     fn retry(&self) -> Ask {
         Ask {
-            kind: Kind::Retry,
+            kind: AskKind::Retry,
             attempts: 1,
             failing_since: self.now,
             failed_at: self.now,
@@ -192,7 +192,7 @@ fn the_last_token_goes_to_one_taker() {
         drop(token);
         let hedge = host.spawn(|host| {
             host.take(Ask {
-                kind: Kind::Hedge,
+                kind: AskKind::Hedge,
                 ..host.retry()
             })
         });

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::{Classified, Facts, Machine, Shortfall, Step};
+use super::{Action, Classified, Facts, Machine, Shortfall};
 use crate::destination::{Admission, Candidate, Key, Place};
 use crate::policy::{Jitter, Policy, PolicyBuilder};
 use crate::report::{Answer, ErrorKind, StopReason, Verdict};
@@ -94,7 +94,7 @@ impl Case {
             let mut see = |what: &str| seen.push(format!("{} {what}", (now - origin).as_millis()));
             let mut waits = false;
             match machine.poll(now) {
-                Step::Stop(StopReason::Succeeded) if shortfalls.len() > 0 => {
+                Action::Stop(StopReason::Succeeded) if shortfalls.len() > 0 => {
                     let (shortfall, progress) = *shortfalls.next().unwrap();
                     machine.on_taken_over();
                     if let Some((number, result)) =
@@ -103,27 +103,27 @@ impl Case {
                         machine.on_result(now, number, &result, facts);
                     }
                 }
-                Step::Stop(reason) => {
+                Action::Stop(reason) => {
                     let decisive = machine.report(reason).decisive().map(|a| a.number);
                     see(&format!("{} #{}", reason.as_str(), decisive.unwrap()));
                     return seen.join(", ");
                 }
-                Step::Sleep => waits = true,
-                Step::Yield => see("yield"),
-                Step::CallOff => {}
-                Step::TimeOut(number) => {
+                Action::Sleep => waits = true,
+                Action::Yield => see("yield"),
+                Action::CallOff => {}
+                Action::TimeOut(number) => {
                     see(&format!("cut #{number}"));
                     running.retain(|(_, other)| *other != number);
                     let mut result = Classified::failed(ErrorKind::Timeout);
                     result.cut_off = true;
                     machine.on_result(now, number, &result, facts);
                 }
-                Step::Decide => {
+                Action::Decide => {
                     machine.choose(now, facts, candidates());
                     machine.decide(now, facts, |_| None, 1.0);
                 }
-                Step::Edit(_) => machine.on_edited(now),
-                Step::Admit => {
+                Action::Edit(_) => machine.on_edited(now),
+                Action::Admit => {
                     machine.choose(now, facts, candidates());
                     let own = machine.hindrance(now);
                     waits = machine.on_admission(
@@ -132,7 +132,7 @@ impl Case {
                             .unwrap_or(Admission::Granted),
                     );
                 }
-                Step::Claim(..) | Step::Send => {
+                Action::Claim(..) | Action::Send => {
                     let attempt = machine.sending(now).unwrap().attempt;
                     let place = machine.place().index.map(|index| format!(" at {index}"));
                     see(&format!(

@@ -41,7 +41,7 @@ impl Middleware for RetryLayer<Client> {
         Box::pin(async move {
             let own = extensions.get::<Override>().cloned();
             let shared = Mutex::new(extensions);
-            let rest = Rest(next, &shared);
+            let rest = Downstream(next, &shared);
             let mut service = self.wrap(rest, Some(Inner::ReqwestStack), Client::NEW, own);
             let begun: (Kept<Client>, _) = service.begin_reqwest(&mut request, |_| setup::UNSEEN);
             let result = service.start(begun, request).await;
@@ -55,9 +55,9 @@ impl Middleware for RetryLayer<Client> {
 
 /// The middlewares after ours, and the client.
 #[derive(Clone)]
-struct Rest<'a, 'b>(Next<'a>, &'a Mutex<&'b mut Extensions>);
+struct Downstream<'a, 'b>(Next<'a>, &'a Mutex<&'b mut Extensions>);
 
-impl<'a> Service<Request> for Rest<'a, '_> {
+impl<'a> Service<Request> for Downstream<'a, '_> {
     type Response = Response;
     type Error = Opaque;
     type Future = Handling<'a, Opaque>;

@@ -6,7 +6,7 @@ mod middleware;
 mod send;
 mod service;
 mod setup;
-mod wire;
+mod types;
 
 pub(crate) use errors::recognise;
 pub use errors::{ResponseExt, StatusError};

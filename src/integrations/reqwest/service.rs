@@ -8,9 +8,8 @@ use reqwest::{Request, Response};
 use tower::Service;
 
 use super::setup;
-use super::wire::Held;
 use crate::driver::{ResponseFuture, Start, impl_future, reset};
-use crate::http::{ClientSetup, HttpExchange, Inner};
+use crate::http::{ClientSetup, Held, HttpExchange, Inner};
 use crate::layer::{Client, Retry};
 use crate::report::{BoxError, Error};
 use crate::resume::Resuming;
@@ -28,7 +27,7 @@ macro_rules! service {
         {
             type Response = Response;
             type Error = Error;
-            type Future = ResponseFuture<S, F, Kept<$marker>, Held>;
+            type Future = ResponseFuture<S, F, Kept<$marker>, Held<reqwest::Body>>;
 
             fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
                 self.get_mut().poll_ready(cx).map_err(Error::not_ready)
@@ -41,7 +40,7 @@ macro_rules! service {
         }
 
         impl_future! {
-            impl[S, F, E] for <S, F, Kept<$marker>, Held> -> Result<Response, Error>,
+            impl[S, F, E] for <S, F, Kept<$marker>, Held<reqwest::Body>> -> Result<Response, Error>,
             reset: reset, on_error: Err,
             where
                 S: Service<Request, Future = F, Error = E> + Clone,

@@ -1,0 +1,6 @@
+//! What the tests share: short ways to build things, servers on loopback, and the outage model.
+
+pub mod fleet;
+pub mod model;
+pub mod rig;
+pub mod server;
