@@ -17,7 +17,7 @@ use crate::time::{Clock, SleepKind, after};
 #[derive(Clone)]
 #[must_use]
 pub struct Step {
-    action: Action,
+    action: Play,
     headers: Vec<(String, String)>,
     body: Bytes,
     /// After how many bytes the body stops, and whether it then breaks or only stalls.
@@ -26,7 +26,7 @@ pub struct Step {
 }
 
 #[derive(Clone, Copy, Debug)]
-enum Action {
+enum Play {
     Respond(u16),
     Serve,
     Fail(io::ErrorKind),
@@ -36,13 +36,13 @@ enum Action {
 impl Step {
     /// Answers with this status. One that is not valid makes the call fail.
     pub fn status(status: u16) -> Self {
-        Self::new(Action::Respond(status))
+        Self::new(Play::Respond(status))
     }
 
     /// Answers as a file server does: with these bytes and their `ETag`, or with the range of them
     /// that a resume asks for.
     pub fn file(bytes: impl Into<Bytes>) -> Self {
-        Self::new(Action::Serve).body(bytes)
+        Self::new(Play::Serve).body(bytes)
     }
 
     /// Fails as a refused connection does: the request was never sent, and its body is not read.
@@ -52,12 +52,12 @@ impl Step {
 
     /// Fails with an I/O error of this kind, such as `ConnectionReset` or `TimedOut`.
     pub fn error(kind: io::ErrorKind) -> Self {
-        Self::new(Action::Fail(kind))
+        Self::new(Play::Fail(kind))
     }
 
     /// Never answers.
     pub fn hang() -> Self {
-        Self::new(Action::Hang)
+        Self::new(Play::Hang)
     }
 
     /// Adds a header to the response. One that is not valid makes the call fail.
@@ -90,7 +90,7 @@ impl Step {
         self
     }
 
-    fn new(action: Action) -> Self {
+    fn new(action: Play) -> Self {
         Self {
             action,
             headers: Vec::new(),
@@ -101,7 +101,7 @@ impl Step {
     }
 
     pub(super) fn reads_body(&self) -> bool {
-        !matches!(self.action, Action::Fail(io::ErrorKind::ConnectionRefused))
+        !matches!(self.action, Play::Fail(io::ErrorKind::ConnectionRefused))
     }
 
     pub(super) async fn play(
@@ -113,10 +113,10 @@ impl Step {
             (clock.sleep_until(after(clock.now(), self.delay), SleepKind::Wait)).await;
         }
         let mut response = match self.action {
-            Action::Respond(status) => Response::builder().status(status),
-            Action::Serve => serve(&mut self.body, request),
-            Action::Fail(kind) => return Err(io::Error::from(kind).into()),
-            Action::Hang => return std::future::pending().await,
+            Play::Respond(status) => Response::builder().status(status),
+            Play::Serve => serve(&mut self.body, request),
+            Play::Fail(kind) => return Err(io::Error::from(kind).into()),
+            Play::Hang => return std::future::pending().await,
         };
         for (name, value) in self.headers {
             response = response.header(name, value);
