@@ -131,3 +131,24 @@ class Proxy(Case):
         proxy = self.proxy(url + "/tenant-a")
         statuses = [send(proxy.listening, "GET", path).status for path in ["/../b", "/%2e%2e/b", "/a..b"]]
         self.assertEqual((statuses, [request[1] for request in seen]), ([400, 400, 200], ["/tenant-a/a..b"]))
+
+    def test_a_batch_of_posts_arrives_once_near_the_rate_that_nginx_allows(self) -> None:
+        address, rate, jobs = self.closed_port(), 250, 5000
+        zone = f"limit_req_zone $server_port zone=all:1m rate={rate}r/s;"
+        # `return` would answer before the limit is looked at.
+        limited = 'location / { limit_req zone=all burst=25 nodelay; limit_req_status 429; try_files /none @done; }'
+        nginx = self.nginx(address, limited + f' location @done {{ access_log {self.folder}/done.log ledger; return 200 "ok"; }}', zone)
+        config = self.file("batch.toml", '[default]\nnot_applied = [429]\ncooldown = true\ndeadline = "10 min"\n')
+        proxy, start = self.proxy("http://" + address, "--config", config), time.monotonic()
+        with concurrent.futures.ThreadPoolExecutor(32) as pool:
+            statuses = set(pool.map(lambda job: send(proxy.listening, "POST", f"/{job}", b"job").status, range(jobs)))
+        share = jobs / (time.monotonic() - start) / rate
+        nginx.send_signal(signal.SIGQUIT)
+        nginx.wait()
+
+        refusals = len((self.folder / address / "access.log").read_text().splitlines())
+        print(f"{share:.0%} of the rate, {refusals} refusals ... ", end="", flush=True)
+        self.assertEqual(statuses, {200})
+        self.assertCountEqual((self.folder / "done.log").read_text().splitlines(), [f"POST /{job}" for job in range(jobs)])
+        self.assertGreater(refusals, 0)
+        self.assertGreaterEqual(share, 0.85)

@@ -90,7 +90,7 @@ impl Gate {
             .0
             .as_ref()
             .map_or(Claim::Nothing, |holding| holding.claim);
-        let new = self.budget.filter(|_| ask.kind != AskKind::Free);
+        let new = self.budget.filter(|_| !ask.kind.is_free());
         let admission = self
             .table
             .visit(key, new, now, |to| to.ask(ask, &mut claim, waker));
@@ -183,11 +183,15 @@ impl Gate {
     /// `ask`, as far as it concerns what requests share. With no budget that is only a cooldown's pace.
     fn shared(&self, ask: Ask) -> Option<Ask> {
         match (self.budget, ask.kind) {
-            (Some(_), AskKind::Free) => Some(ask).filter(|_| self.cooldown),
+            (Some(_), kind) if kind.is_free() => Some(ask).filter(|_| self.cooldown),
             (Some(_), _) => Some(ask),
             (None, _) if !self.cooldown || ask.saved_until.is_some() => None,
             (None, _) => Some(Ask {
-                kind: AskKind::Free,
+                kind: if ask.kind.is_free() {
+                    ask.kind
+                } else {
+                    AskKind::Free
+                },
                 ride_out: Duration::ZERO,
                 ..ask
             }),

@@ -8,10 +8,10 @@ use super::message::{Ask, AskKind};
 
 /// A place in line: a rank, and a number that no other ticket has had. Retries that need a token are
 /// ranked by their requests' attempts, so that a URL which always fails cannot starve the others.
-/// Attempts that need none come last.
+/// Retries that need none follow, and then first attempts, whose deadlines are the furthest off.
 pub(super) type Ticket = (u32, u64);
 
-const NO_TOKEN: u32 = u32::MAX;
+const NO_TOKEN: u32 = u32::MAX - 1;
 
 /// Only the first waiter that needs a token, and the first that does not, set a timer for their
 /// turn. Each is woken when it becomes the first.
@@ -30,7 +30,7 @@ pub(super) fn next_number() -> u64 {
 }
 
 pub(super) fn needs_token((rank, _): Ticket) -> bool {
-    rank != NO_TOKEN
+    rank < NO_TOKEN
 }
 
 impl Line {
@@ -43,10 +43,10 @@ impl Line {
     }
 
     pub(super) fn join(&mut self, ask: Ask) -> Ticket {
-        let rank = if ask.kind == AskKind::Retry {
-            ask.attempts.min(NO_TOKEN - 1)
-        } else {
-            NO_TOKEN
+        let rank = match ask.kind {
+            AskKind::Retry => ask.attempts.min(NO_TOKEN - 1),
+            AskKind::First => NO_TOKEN + 1,
+            _ => NO_TOKEN,
         };
         let ticket = (rank, next_number());
         self.waiters.insert(ticket, (ask, Waker::noop().clone()));

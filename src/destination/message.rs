@@ -32,8 +32,6 @@ pub(crate) struct Ask {
     pub saved_until: Option<Instant>,
     /// The last good moment to send it, shortly before its deadline.
     pub latest: Option<Instant>,
-    /// While it is first in line, no pace keeps the line still for longer than this.
-    pub longest_gap: Duration,
     /// Whether its policy has a `cooldown`.
     pub shares_pace: bool,
     pub waits: Waits,
@@ -41,13 +39,21 @@ pub(crate) struct Ask {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum AskKind {
-    /// A first attempt, or a retry after a failure that was not the destination's. It needs no token.
+    First,
+    /// A retry after a failure that was not the destination's. Like a first attempt, it needs no token.
     Free,
     /// A retry after the destination failed.
     Retry,
     /// A retry after a rate limit.
     Throttled,
     Hedge,
+}
+
+impl AskKind {
+    /// Whether only a cooldown can make it wait.
+    pub(super) fn is_free(self) -> bool {
+        matches!(self, Self::First | Self::Free)
+    }
 }
 
 /// How long a retry is willing to wait for its turn.

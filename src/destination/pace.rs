@@ -17,8 +17,13 @@ const WINDOW: usize = 512;
 const CUT: f64 = 0.8;
 /// The measured rate is tried again after this many sends, which bounds the share that is refused.
 const SENDS_TO_RECOVER: f64 = 100.0;
+/// After a hint, that takes at least this many times as long as the hint, which bounds the time that is lost.
+const PAUSES_TO_RECOVER: f64 = 10.0;
 /// A refusal with no hint, after more accepted attempts than this, is taken as chance.
-const CHANCE: usize = 8;
+const CHANCE: usize = 6;
+/// However slow the pace, the first waiter spends at most one such part of its remaining time on its
+/// turn. Otherwise a pace that has fallen too low would never be tested.
+const TURNS_LEFT: u32 = 3;
 /// Timers are this coarse, so sends that are this late are made up for.
 pub(super) const TICK: Duration = Duration::from_millis(2);
 
@@ -27,7 +32,9 @@ pub(super) struct Pace {
     rate: f64,
     measured: Option<f64>,
     cut_at: Instant,
+    /// The sends since that cut, and after how many the measured rate is tried again.
     sends: u32,
+    recovery: f64,
     /// When the last attempt that waited went, when the next may go, and when the longest hint ends.
     moved: Instant,
     next: Instant,
@@ -47,6 +54,7 @@ impl Pace {
             measured: None,
             cut_at: now,
             sends: 0,
+            recovery: SENDS_TO_RECOVER,
             next: after(now, interval(FIRST_RATE)),
             moved: now,
             closed_until: now,
@@ -56,18 +64,18 @@ impl Pace {
         }
     }
 
-    /// When a waiter may go that cannot afford a gap between turns of more than `longest`.
-    pub(super) fn turn(&self, longest: Duration) -> Instant {
-        self.next
-            .min(after(self.moved, longest))
-            .max(self.closed_until)
+    /// When a waiter may go that must be sent by the `latest` moment.
+    pub(super) fn turn(&self, latest: Option<Instant>) -> Instant {
+        let left = latest.map_or(Duration::MAX, |at| at.saturating_duration_since(self.moved));
+        let turn = self.next.min(after(self.moved, left / TURNS_LEFT));
+        turn.max(self.closed_until)
     }
 
     /// Notes a send. The rate grows only if it `has_waited` for it, since others do not test it.
     pub(super) fn note_sent(&mut self, has_waited: bool, now: Instant) {
         if has_waited {
             (self.sends, self.used, self.moved) = (self.sends.saturating_add(1), now, now);
-            let progress = f64::from(self.sends) / SENDS_TO_RECOVER - 1.0;
+            let progress = f64::from(self.sends) / self.recovery - 1.0;
             let curve = (self.measured)
                 .map_or(f64::MAX, |old| old * (1.0 + (1.0 - CUT) * progress.powi(3)));
             self.rate = curve.min(self.rate + self.rate.min(std::f64::consts::LN_2 / DOUBLING));
@@ -118,6 +126,7 @@ impl Pace {
             };
             let measured = most.min(self.accepted.len() as f64 / span);
             (self.measured, self.rate, self.sends) = (Some(measured), measured * CUT, 0);
+            self.recovery = SENDS_TO_RECOVER.max(measured * hint.as_secs_f64() * PAUSES_TO_RECOVER);
         }
         (self.cut_at, self.next) = (now, self.next.max(after(now, pause)));
     }

@@ -97,9 +97,8 @@ impl Destination {
             self.health
                 .run
                 .take_if(|run| after(run.last, memory(run.length())) <= now);
-            self.pace.take_if(|(pace, _)| {
-                after(pace.used.max(pace.turn(Duration::MAX)), PACE_MEMORY) <= now
-            });
+            self.pace
+                .take_if(|(pace, _)| after(pace.used.max(pace.turn(None)), PACE_MEMORY) <= now);
         }
         while let Some(sent) = self.tokens.presume(self.now) {
             self.doubted = self.note_answer(sent).or(self.doubted.take());
@@ -146,9 +145,10 @@ impl Destination {
         let ticket = match (*claim, ask.kind) {
             (Claim::Ticket(ticket), _) => ticket,
             (_, AskKind::Hedge) => {
-                let is_paced = self.pace.as_ref().is_some_and(|(pace, _)| {
-                    ask.shares_pace && pace.turn(Duration::MAX) > self.now
-                });
+                let is_paced = self
+                    .pace
+                    .as_ref()
+                    .is_some_and(|(pace, _)| ask.shares_pace && pace.turn(None) > self.now);
                 if is_paced || !self.tokens.has(1) || !self.tokens.is_above(HALF) {
                     return Admission::Refused(StopReason::BudgetEmpty);
                 }
@@ -232,7 +232,7 @@ impl Destination {
         )?;
         Some(
             self.pace_for(ask)
-                .map_or(turn, |pace| turn.max(pace.turn(ask.longest_gap))),
+                .map_or(turn, |pace| turn.max(pace.turn(ask.latest))),
         )
     }
 
@@ -243,7 +243,7 @@ impl Destination {
         }
         let pace = self
             .pace_for(ask)
-            .filter(|pace| pace.turn(ask.longest_gap) > self.now);
+            .filter(|pace| pace.turn(ask.latest) > self.now);
         if pace.is_some_and(|pace| ask.latest.is_some_and(|latest| pace.closed_until > latest)) {
             return (StopReason::RateLimited, Some(self.now));
         }

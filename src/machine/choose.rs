@@ -1,6 +1,6 @@
 //! Which endpoint the next attempt goes to, and what it asks of that destination.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use super::attempts::Record;
 use super::message::Facts;
@@ -8,9 +8,6 @@ use super::state::Machine;
 use crate::destination::{Ask, AskKind, Candidate, Place, Waits};
 use crate::report::{Role, StopReason};
 use crate::time::after;
-
-/// However slow the pace, the line moves this often within a deadline, so that the pace is tested.
-const GAPS: u32 = 4;
 
 /// What a request holds against an endpoint. The fields are compared in this order, and less is better.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -159,7 +156,7 @@ impl Machine {
         Ask {
             kind: match (self.attempts.next_role(), last.or(best)) {
                 (Role::Hedge, _) => AskKind::Hedge,
-                (_, None) => AskKind::Free,
+                (_, None) => AskKind::First,
                 // A service that the request has not tried has not limited it.
                 (_, Some(other)) if last.is_none() && other.retry == AskKind::Throttled => {
                     AskKind::Free
@@ -173,7 +170,6 @@ impl Machine {
             saw_restart: settings.saw_restart(answer),
             saved_until: self.saved_until,
             latest: limit.map(|limit| after(self.began, limit.latest())),
-            longest_gap: limit.map_or(Duration::MAX, |limit| limit.at / GAPS),
             shares_pace: settings.cooldown,
             waits: match last {
                 _ if settings.is_endless(limit) => Waits::Forever,

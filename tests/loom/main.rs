@@ -109,7 +109,6 @@ impl Host {
             saw_restart: false,
             saved_until: None,
             latest: None,
-            longest_gap: Duration::MAX,
             shares_pace: false,
             waits: Waits::AsBudgeted,
         }

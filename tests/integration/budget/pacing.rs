@@ -51,6 +51,58 @@ fn large_batches_finish_near_the_limit_with_few_refusals() {
         .for_each(finishes);
 }
 
+/// The bounds are those that `docs/rate-limits.md` gives for limits of one process.
+fn generated_batches_finish(seeds: std::ops::Range<u64>) {
+    let batches = seeds.map(|seed| (seed, Batch::draw(seed)));
+    for (seed, batch) in batches.filter(|(_, batch)| batch.processes == 1) {
+        let world = batch.world(seed);
+        let paced = world.run(&world.ours(&batch::policy()));
+        let most_failed = if batch.limit.rate < 0.25 { 0.5 } else { 0.0 };
+        let slowest = if batch.name == "noisy" { 5.0 } else { 2.0 };
+        assert!(paced.failed <= most_failed, "{seed}: {paced:?}");
+        assert!(batch.later_refusals(&paced) <= 10.0, "{seed}: {paced:?}");
+        assert!(
+            paced.took <= slowest * batch.best_time(),
+            "{seed}: {paced:?}"
+        );
+    }
+}
+
+#[test]
+fn a_few_generated_batches_finish() {
+    generated_batches_finish(0..8);
+}
+
+#[test]
+#[ignore = "takes a while"]
+fn many_generated_batches_finish() {
+    generated_batches_finish(8..120);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_grpc_call_that_is_told_resource_exhausted_is_paced() {
+    let (start, refusals) = (Instant::now(), Arc::new(Mutex::new(0)));
+    let limiter = Limiter::new(Limit::new(Rule::Bucket(20.0), 20.0, false));
+    let (limiter, counted) = (Arc::new(Mutex::new(limiter)), refusals.clone());
+    let server = service_fn(move |_: http::Request<Body>| {
+        let taken = limiter.lock().unwrap().take(start.elapsed().as_secs_f64());
+        *counted.lock().unwrap() += u32::from(taken.is_err());
+        let head =
+            http::Response::builder().header("grpc-status", if taken.is_ok() { 0 } else { 8 });
+        async move {
+            sleep(ms(10)).await;
+            Ok::<_, BoxError>(head.body(Body::empty())?)
+        }
+    });
+    let client = layer(batch::policy().to_builder().grpc_codes([8])).layer(server);
+    let call =
+        |_| (client.clone()).oneshot(with_header(post(), "content-type", "application/grpc"));
+    let calls = futures_util::stream::iter(0..2000).map(call);
+    let replies: Vec<_> = calls.buffer_unordered(16).collect().await;
+    assert!((replies.into_iter()).all(|reply| reply.unwrap().headers()["grpc-status"] == "0"));
+    assert!(*refusals.lock().unwrap() <= 116 && start.elapsed() < secs(115));
+}
+
 #[tokio::test(start_paused = true)]
 async fn the_recipe_for_an_llm_batch_loses_nothing() {
     let policy = Policy::builder()
