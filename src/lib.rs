@@ -59,6 +59,7 @@ mod macros;
 #[cfg(feature = "config")]
 mod config;
 mod destination;
+mod dns;
 mod driver;
 mod http;
 mod integrations;
@@ -80,8 +81,12 @@ mod wiring;
 pub use crate::config::Config;
 pub use crate::driver::{ResponseFuture, WithReport};
 pub use crate::http::{Body, BodyError, Deadline, Reported, RequestBody, ResponseBody};
+#[cfg(feature = "hyper")]
+pub use crate::integrations::{HyperClient, Resolver};
 #[cfg(feature = "reqwest")]
-pub use crate::integrations::{RequestBuilderExt, ResponseExt, StatusError};
+pub use crate::integrations::{
+    RequestBuilderExt, ReqwestBuilder, ReqwestClient, ResponseExt, StatusError,
+};
 pub use crate::layer::{Client, Lent, Override, Retry, RetryLayer, RoutesHandle, Server};
 pub use crate::plain::Plain;
 pub use crate::policy::{
@@ -98,6 +103,8 @@ pub use crate::time::{Clock, InvalidDue, MockClock, Sleep, SleepKind, TokioClock
 /// The parameters and bounds of a layer and of a [`ResponseFuture`]. You need them only to write a type down.
 pub mod future {
     pub use crate::http::{BodyFn, HttpExchange, KeepsBody};
+    #[cfg(feature = "hyper")]
+    pub use crate::integrations::Dialer;
     #[cfg(feature = "axum")]
     pub use crate::integrations::NeverFails;
     pub use crate::layer::{Reusable, TakesHttp, Work};

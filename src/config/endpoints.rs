@@ -8,10 +8,16 @@ const FORM: &str =
     "write each as \"https://host\" or { url = \"https://host\", headers = { name = \"value\" } }";
 
 pub(crate) fn read(keys: &mut Keys<'_>) -> Result<Endpoints, BuildError> {
-    let mut list = |key| keys.take(key).map(|list| list.each(endpoint)).transpose();
+    let mut replicas = keys.take("replicas");
+    let word = replicas.take_if(|setting| matches!(setting.value, Value::Text(_)));
+    if let Some(word) = word.as_ref().filter(|word| word.word() != "dns") {
+        return Err(word.refuse("expected \"dns\", or a list in [brackets]"));
+    }
+    let list = |list: Option<Setting<'_>>| list.map(|list| list.each(endpoint)).transpose();
     Ok(Endpoints {
-        replicas: list("replicas")?,
-        fallbacks: list("fallbacks")?,
+        is_dns: word.is_some(),
+        replicas: list(replicas)?,
+        fallbacks: list(keys.take("fallbacks"))?,
     })
 }
 

@@ -24,11 +24,24 @@ pub(super) struct Slot(Mutex<Vec<(Key, EndpointHealth)>>);
 #[derive(Default)]
 pub(crate) struct KnownEndpoints(Mutex<HashMap<Key, Weak<Slot>>>);
 
-/// The replicas or the request's own host, and then the fallbacks.
+/// An endpoint's part in its route.
+#[derive(Clone, Copy)]
+pub(crate) struct Seat {
+    pub key: Key,
+    /// As in a [`Place`].
+    pub service: u16,
+    /// A replica that has left is listed only for the attempts that it has had.
+    pub has_left: bool,
+}
+
+/// The endpoints of a route, by their indices.
 pub(crate) struct Pool {
-    slots: Box<[(Key, Arc<Slot>)]>,
-    /// How many replicas there are. With none, the first endpoint is the request's own host.
+    slots: Box<[(Seat, Arc<Slot>)]>,
+    /// The indices of the replicas or the request's own host, and then those of the fallbacks.
+    order: Box<[usize]>,
     replicas: usize,
+    /// Whether its first service keeps each request's scheme and port, and so is one for each of those.
+    is_own_host: bool,
     /// Stands for the replicas together, whichever they are.
     route: Key,
 }
@@ -70,47 +83,74 @@ impl Slot {
     }
 }
 
+impl Seat {
+    pub(crate) fn new(key: Key, service: u16) -> Self {
+        Self {
+            key,
+            service,
+            has_left: false,
+        }
+    }
+}
+
 impl Pool {
-    pub(crate) fn new(route: Key, keys: &[Key], replicas: usize, known: &KnownEndpoints) -> Self {
+    pub(crate) fn new(
+        route: Key,
+        seats: impl Iterator<Item = Seat>,
+        is_own_host: bool,
+        known: &KnownEndpoints,
+    ) -> Self {
         let mut known = lock(&known.0);
-        let slot = |key: &Key| {
+        let slot = |seat: Seat| {
             if known.len() == known.capacity() {
                 known.retain(|_, slot| slot.strong_count() > 0);
             }
-            let slot = known.get(key).and_then(Weak::upgrade).unwrap_or_default();
-            known.insert(*key, Arc::downgrade(&slot));
-            (*key, slot)
+            let slot = known
+                .get(&seat.key)
+                .and_then(Weak::upgrade)
+                .unwrap_or_default();
+            known.insert(seat.key, Arc::downgrade(&slot));
+            (seat, slot)
         };
+        let slots: Box<[_]> = seats.map(slot).collect();
+        let mut order: Box<[_]> = (0..slots.len())
+            .filter(|at| !slots[*at].0.has_left)
+            .collect();
+        order.sort_by_key(|at| slots[*at].0.service);
+        let replicas = order.partition_point(|at| slots[*at].0.service == 0);
         Self {
-            slots: keys.iter().map(slot).collect(),
+            slots,
+            order,
             replicas,
+            is_own_host,
             route,
         }
     }
 
     pub(crate) fn place(&self, index: usize) -> Place {
-        let service = (index + 1).saturating_sub(self.replicas.max(1));
+        let Seat { key, service, .. } = self.slots[index].0;
         Place {
-            key: self.slots[index].0,
+            key,
             index: Some(index as u16),
-            service: service as u16,
+            service,
         }
     }
 
     /// The destination that has the budget and the line for `place`, and whether other endpoints share it.
     pub(super) fn destination(&self, place: Place, origin: Key) -> (Key, bool) {
-        match (place.service, self.replicas) {
-            (0, 0) => (self.route.and(origin), false),
-            (0, replicas) => (self.route, replicas > 1),
+        match (place.service, self.is_own_host) {
+            (0, true) => (self.route.and(origin), self.replicas > 1),
+            (0, false) => (self.route, self.replicas > 1),
             _ => (place.key, false),
         }
     }
 
     /// The slot of the endpoint with this index, and the key that it has for requests to this `origin`.
     pub(super) fn slot(&self, index: usize, origin: Key) -> (&Arc<Slot>, Key) {
+        let (seat, slot) = &self.slots[index];
         (
-            &self.slots[index].1,
-            if index + self.replicas == 0 {
+            slot,
+            if seat.service == 0 && self.is_own_host {
                 origin
             } else {
                 Key::default()
@@ -126,11 +166,11 @@ impl Pool {
         now: Instant,
         tell: Tell<'a>,
     ) -> impl Iterator<Item = Candidate> + 'a {
-        let count = self.replicas.max(1);
+        let count = self.replicas;
         let replicas =
             (0..count).map(move |at| (at + (draw * count as f64) as usize % count) % count);
-        let all = replicas.chain(count..self.slots.len());
-        all.map(move |index| self.candidate(index, origin, now, tell))
+        let all = replicas.chain(count..self.order.len());
+        all.map(move |at| self.candidate(self.order[at], origin, now, tell))
     }
 
     /// The endpoint for a first attempt. If that is a probe which may hang, this also gives the delay of its hedge.
@@ -141,11 +181,11 @@ impl Pool {
         tell: Tell<'_>,
     ) -> (Place, Option<Duration>) {
         // The better of two random replicas will nearly always do, however many there are.
-        let (count, others) = (self.replicas.max(1), self.replicas.max(2) - 1);
+        let (count, others) = (self.replicas, self.replicas.max(2) - 1);
         let pair = (ask.draw * (count * others) as f64) as usize;
         let pair = [pair % count, (pair + 1 + pair / count % others) % count];
         let mut seen = pair
-            .map(|index| self.candidate(index, ask.origin, now, tell))
+            .map(|at| self.candidate(self.order[at], ask.origin, now, tell))
             .to_vec();
         seen.truncate(count);
         let better = |best: Candidate, other: Candidate| {

@@ -180,6 +180,18 @@ impl Gate {
         });
     }
 
+    /// Notes that a destination has new endpoints or addresses, by the `change` with this number.
+    pub(crate) fn note_change(
+        &self,
+        (account, place): (Account, Place),
+        change: u64,
+        now: Instant,
+    ) {
+        self.table.visit(self.key(account, place), None, now, |to| {
+            to.note_change(change)
+        });
+    }
+
     /// `ask`, as far as it concerns what requests share. With no budget that is only a cooldown's pace.
     fn shared(&self, ask: Ask) -> Option<Ask> {
         match (self.budget, ask.kind) {

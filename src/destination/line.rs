@@ -24,7 +24,8 @@ pub(super) struct Line {
     pub wake: Vec<Waker>,
 }
 
-pub(super) fn next_number() -> u64 {
+/// A number that is higher than all before it in this process.
+pub(crate) fn next_number() -> u64 {
     static NUMBERS: AtomicU64 = AtomicU64::new(0);
     NUMBERS.fetch_add(1, Ordering::Relaxed)
 }

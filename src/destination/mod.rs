@@ -15,8 +15,9 @@ mod state;
 mod table;
 mod tokens;
 
-pub(crate) use balance::{Candidate, FirstAsk, KnownEndpoints, Pool};
+pub(crate) use balance::{Candidate, FirstAsk, KnownEndpoints, Pool, Seat};
 pub(crate) use gate::{Gate, Permit};
 pub(crate) use key::{Account, Key};
+pub(crate) use line::next_number;
 pub(crate) use message::{Admission, Ask, AskKind, Ending, Harm, Place, Sign, Waits};
 pub(crate) use table::Destinations;

@@ -67,6 +67,8 @@ pub(super) struct Destination {
     /// When a retry last had its turn, and when an attempt last failed.
     served: Instant,
     failed: Instant,
+    /// The latest change of its endpoints or addresses, and whether a probe has yet to try them.
+    change: (u64, bool),
 }
 
 impl Destination {
@@ -84,6 +86,7 @@ impl Destination {
             heard: None,
             served: now,
             failed: now,
+            change: (0, false),
         }
     }
 
@@ -133,6 +136,7 @@ impl Destination {
                 pace.note_sent(self.line.len() > 1 || turn > ask.failed_at, self.now);
             }
             self.line.remove(ticket);
+            self.change.1 = false;
         }
         self.line.wake_firsts(false);
         if self.line.is_empty() && self.tokens.fullness() >= HALF {
@@ -226,9 +230,10 @@ impl Destination {
             _ => Some(ask.failed_at),
         };
         let saved = ask.saved_until.filter(|_| self.is_saved(ask));
+        let is_new = self.change.1 && self.allows_free_probe(ask);
         let turn = earlier(
             earlier(usual, self.next_probe(ask)).map(|at| at.max(saved.unwrap_or(at))),
-            self.last_probe(ask),
+            earlier(self.last_probe(ask), is_new.then_some(self.now)),
         )?;
         Some(
             self.pace_for(ask)
@@ -395,6 +400,13 @@ impl Destination {
         self.tokens.note_sent((self.now, number), pays);
         self.line.wake_firsts(is_only);
         Claim::Flight((self.now, number), pays)
+    }
+
+    /// Lets the first waiter probe new endpoints or addresses, once for each `change`.
+    pub(super) fn note_change(&mut self, change: u64) {
+        if change > self.change.0 {
+            self.change = (change, self.health.run.is_some());
+        }
     }
 
     /// Takes back what an attempt held when it was dropped. A retry that was sent has spent its token.

@@ -35,6 +35,12 @@ pub(crate) trait Exchange<Res, E> {
         &[]
     }
 
+    /// Takes over a change of the request's replicas or addresses, if there is one, and gives its
+    /// number. Its route may then be another, in which the endpoints that it `has_tried` keep their indices.
+    fn follow(&mut self, _has_tried: &dyn Fn(usize) -> bool) -> Option<u64> {
+        None
+    }
+
     /// Notes that an attempt's future is pending.
     fn note_pending(&mut self) {}
 

@@ -91,9 +91,19 @@ impl<F, T> Retries<F, T> {
     /// Has the machine choose the next attempt's endpoint, and gives that attempt's destination.
     pub(super) fn choose<Res, E>(
         &mut self,
-        exchange: &impl Exchange<Res, E>,
+        exchange: &mut impl Exchange<Res, E>,
         now: Instant,
     ) -> (Account, Place) {
+        if let Some(change) = exchange.follow(&|index| self.machine.has_tried(index)) {
+            self.route = exchange.route().clone();
+            self.rule_out(exchange.unfit());
+            self.machine.on_changed();
+            let first_service = Place {
+                service: 0,
+                ..self.machine.place()
+            };
+            (self.route.gate).note_change((self.account, first_service), change, now);
+        }
         if let (Some(pool), Some(_)) = (&self.route.gate.pool, self.machine.place().index) {
             let (draw, tell) = ((self.route.shared.random)(), self.route.teller());
             (self.machine).choose(

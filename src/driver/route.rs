@@ -87,18 +87,22 @@ impl Route {
     }
 
     /// This route with endpoints, any of whose first attempts may be a probe that is hedged.
-    pub(crate) fn with_endpoints(mut self, pool: Arc<Pool>, names: EndpointNames) -> Self {
+    pub(crate) fn with_endpoints(mut self, (pool, names): (Arc<Pool>, EndpointNames)) -> Self {
         (self.gate.pool, self.names) = (Some(pool), Some(names));
         (self.interrupts, self.is_timed) = (true, true);
         self
+    }
+
+    pub(crate) fn has_endpoints(&self) -> bool {
+        self.names.is_some()
     }
 
     /// This route under another policy or a hard limit, for one request.
     pub(crate) fn overridden(&self, policy: Policy, until: Option<Instant>) -> Self {
         let (name, shared) = (self.name.clone(), self.shared.clone());
         let mut route = Self::new(name, policy, shared, self.observers.clone());
-        if let Some((pool, names)) = self.gate.pool.clone().zip(self.names.clone()) {
-            route = route.with_endpoints(pool, names);
+        if let Some(endpoints) = self.gate.pool.clone().zip(self.names.clone()) {
+            route = route.with_endpoints(endpoints);
         }
         if until.is_some() {
             (route.until, route.interrupts, route.is_timed) = (until, true, true);

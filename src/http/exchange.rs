@@ -80,6 +80,10 @@ impl<B, P, W, Res: ClientTypes<B>, E> Exchange<Res, E> for HttpExchange<B, P, W>
             .map_or(&[], |extras| &extras.unfit)
     }
 
+    fn follow(&mut self, has_tried: &dyn Fn(usize) -> bool) -> Option<u64> {
+        self.request.follow(has_tried)
+    }
+
     #[inline]
     fn note_pending(&mut self) {
         self.request.note_pending();

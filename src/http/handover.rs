@@ -150,7 +150,7 @@ impl<B, P, W> HttpExchange<B, P, W> {
     pub(crate) fn source(&self, attempt: &Attempt, extensions: &Extensions) -> Option<u64> {
         let (request, state) = (&self.request, foldhash::quality::FixedState::default());
         if let Some(FinalUrl(url)) = extensions.get() {
-            let address = request.route.address(attempt.endpoint_index());
+            let address = request.route.url(attempt.endpoint_index());
             let own = address.and_then(|address| address.target_of(url));
             return Some(state.hash_one(own.as_deref().unwrap_or(url)));
         }

@@ -31,6 +31,8 @@ pub(crate) enum Inner {
     Hyper,
     Channel,
     Reqwest,
+    /// A reqwest client that the layer has built, whose errors tell of any redirect before them.
+    OwnReqwest,
     /// Other layers around reqwest's client.
     ReqwestStack,
     /// Layers whose type shows that one of them follows redirects.
@@ -56,6 +58,8 @@ pub(crate) type Recogniser = fn(&(dyn StdError + 'static), bool) -> Option<Findi
 pub(crate) enum Finding {
     /// The causes below arose in a gRPC channel, which makes one send for each call.
     Channel,
+    /// The causes below arose after a redirect, so the request itself was sent.
+    Redirected,
     /// The causes below arose while connecting.
     Connecting,
     /// The causes below arose on a connection that was open.

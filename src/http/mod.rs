@@ -1,10 +1,10 @@
 //! The HTTP protocol, gRPC included: keeps a request, replays its body, classifies its results and
 //! reads the server's hints.
 
-mod address;
 mod classify;
 mod client_types;
 mod deadline;
+mod endpoint_url;
 mod exchange;
 mod forwarding;
 mod grpc;
@@ -14,13 +14,14 @@ mod libraries;
 mod memory;
 mod request;
 mod response;
+mod roster;
 mod route;
 mod upload;
 
-pub(crate) use address::{Address, Addresses, ClientSetup, port};
 pub(crate) use classify::error::{Evidence, classify_error, reclassify_error};
 pub(crate) use client_types::ClientTypes;
 pub use deadline::Deadline;
+pub(crate) use endpoint_url::{ClientSetup, EndpointUrl, port};
 pub use exchange::HttpExchange;
 pub(crate) use forwarding::Forwarding;
 pub(crate) use handover::{Held, Unresumed};
@@ -33,6 +34,7 @@ pub(crate) use response::body::Resumable;
 pub use response::error::BodyError;
 pub(crate) use response::idle::{Idle, stalled};
 pub use response::reported::Reported;
+pub(crate) use roster::{Member, Roster, Via};
 pub(crate) use route::{HttpRoute, HttpSettings};
 pub use upload::body::Body;
 pub(crate) use upload::body_fn::Keeper;

@@ -1,16 +1,20 @@
 //! What a route's settings and its layer's mean for an HTTP request.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use arc_swap::ArcSwapOption;
 use http::{Extensions, HeaderMap, Method};
 
-use super::address::{Address, Addresses};
+use super::endpoint_url::EndpointUrl;
 use super::libraries::{Inner, Libraries};
 use super::memory::{Charge, Memory};
 use super::request::proof::Trace;
 use super::request::safety;
+use super::roster::{Member, Roster};
 use crate::destination::Key;
+use crate::dns::{GivenAddresses, Names, Urgency};
 use crate::driver::Route;
 use crate::policy::Settings;
 use crate::sync::{Mutex, lock};
@@ -26,14 +30,21 @@ pub(crate) struct HttpSettings {
     /// When a connection was last retired, for the destinations in each slot.
     pub retired: Arc<Mutex<[Option<Instant>; 32]>>,
     pub libraries: &'static Libraries,
+    /// The endpoints of the newest routes, for requests that began under older ones.
+    pub rosters: Arc<Mutex<HashMap<Key, Arc<Roster>>>>,
+    pub given: Arc<GivenAddresses>,
+    /// It has these if it has built its client.
+    pub names: Option<Arc<Names>>,
 }
 
 /// All that a request needs of its layer, behind one pointer.
 pub(crate) struct HttpRoute {
     pub core: Arc<Route>,
     pub layer: HttpSettings,
-    /// Those of its endpoints, if it has any.
-    pub addresses: Option<Arc<Addresses>>,
+    /// Its endpoints, if it has any.
+    pub roster: Option<Arc<Roster>>,
+    /// If its replicas are a name's addresses: this route with the latest of those.
+    resolved: ArcSwapOption<Self>,
     /// Whether even a success needs more than a look at its status.
     pub(super) examines: bool,
     /// Whether a request with a safe method is repeatable, and needs nothing but a copy.
@@ -41,18 +52,24 @@ pub(crate) struct HttpRoute {
 }
 
 impl HttpRoute {
-    pub(crate) fn new(core: Route, layer: HttpSettings, addresses: Option<Arc<Addresses>>) -> Self {
+    /// A `core` that has no endpoints is given those of the `roster`.
+    pub(crate) fn new(mut core: Route, layer: HttpSettings, roster: Option<Arc<Roster>>) -> Self {
+        if let Some(roster) = roster.as_ref().filter(|_| !core.has_endpoints()) {
+            let endpoints = roster.bind(&core.shared.endpoints);
+            core = core.with_endpoints(endpoints);
+        }
         let settings = core.settings();
         let classifies = settings.classify_response.is_some() || settings.classify_body.is_some();
         let watches = settings.idle_timeout.is_some() || core.until.is_some();
         let examines =
-            classifies || watches || settings.buffer_responses.is_some() || addresses.is_some();
+            classifies || watches || settings.buffer_responses.is_some() || roster.is_some();
         let only_copies = core.resends && !core.interrupts && settings.idempotent != Some(false);
         let core = Arc::new(core);
         Self {
             core,
             layer,
-            addresses,
+            roster,
+            resolved: ArcSwapOption::empty(),
             examines,
             only_copies,
         }
@@ -90,13 +107,62 @@ impl HttpRoute {
             .unwrap_or_else(|| (grpc && settings.grpc_codes != 0) || method.is_idempotent())
     }
 
-    pub(super) fn address(&self, endpoint: Option<usize>) -> Option<&Address> {
-        self.addresses.as_ref()?.get(endpoint?)
+    pub(super) fn url(&self, endpoint: Option<usize>) -> Option<&EndpointUrl> {
+        self.roster.as_ref()?.url(endpoint?)
+    }
+
+    /// This route as a new request finds it, if its replicas are a name's addresses.
+    pub(crate) fn resolved(&self) -> Option<Arc<Self>> {
+        self.roster.as_ref()?.spreads.as_ref()?;
+        let known = self.resolved.load_full();
+        let latest = known.as_deref().unwrap_or(self);
+        let Some(replicas) = latest.newer_replicas(Urgency::Usual) else {
+            return known;
+        };
+        let resolved = self.with_replicas(replicas, &|_| false);
+        self.resolved.store(resolved.clone());
+        resolved
+    }
+
+    /// The route that was last [`resolved`](Self::resolved), or else this one.
+    pub(crate) fn latest_core(&self) -> Arc<Route> {
+        self.resolved.load().as_deref().unwrap_or(self).core.clone()
+    }
+
+    /// The replicas that its route has now, with their version, if they are not its own.
+    pub(super) fn newer_replicas(&self, urgency: Urgency) -> Option<(u64, Vec<Member>)> {
+        let own = self.roster.as_ref()?;
+        if let Some(name) = &own.spreads {
+            let (version, addresses) = self.layer.names.as_ref()?.addresses(name, urgency);
+            return (version != own.version).then(|| (version, own.members_at(name, &addresses)));
+        }
+        let newest = lock(&self.layer.rosters).get(&own.route)?.clone();
+        let is_newer =
+            newest.version != own.version && own.lists_replicas() && newest.lists_replicas();
+        is_newer.then(|| (newest.version, newest.replicas().cloned().collect()))
+    }
+
+    /// As [`Roster::with_replicas`].
+    pub(super) fn with_replicas(
+        &self,
+        replicas: (u64, Vec<Member>),
+        has_tried: &dyn Fn(usize) -> bool,
+    ) -> Option<Arc<Self>> {
+        let roster = self.roster.as_ref()?.with_replicas(replicas, has_tried);
+        let core = self
+            .core
+            .overridden(self.core.policy.clone(), self.core.until);
+        let core = core.with_endpoints(roster.bind(&self.core.shared.endpoints));
+        Some(Arc::new(Self::new(
+            core,
+            self.layer.clone(),
+            Some(Arc::new(roster)),
+        )))
     }
 
     /// Whether a call of the inner service is known to be one send.
     pub(super) fn sends_once(&self, inner: Inner) -> bool {
-        let by_itself = matches!(inner, Inner::Hyper | Inner::Channel);
+        let by_itself = matches!(inner, Inner::Hyper | Inner::Channel | Inner::OwnReqwest);
         self.settings().sends_once.unwrap_or(by_itself)
     }
 

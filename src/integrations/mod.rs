@@ -3,7 +3,11 @@
 #[cfg(feature = "axum")]
 mod axum;
 #[cfg(feature = "hyper")]
+mod dialer;
+#[cfg(feature = "hyper")]
 mod hyper;
+#[cfg(feature = "hyper")]
+mod hyper_client;
 #[cfg(feature = "metrics")]
 mod metrics;
 #[cfg(feature = "reqwest")]
@@ -23,7 +27,14 @@ use crate::report::Observer;
 #[cfg(feature = "axum")]
 pub use self::axum::NeverFails;
 #[cfg(feature = "reqwest")]
-pub use self::reqwest::{RequestBuilderExt, ResponseExt, StatusError};
+pub use self::reqwest::{
+    RequestBuilderExt, ReqwestBuilder, ReqwestClient, ResponseExt, StatusError,
+};
+#[cfg(feature = "hyper")]
+pub use self::{
+    dialer::{Dialer, Resolver},
+    hyper_client::HyperClient,
+};
 
 pub(crate) static LIBRARIES: Libraries = Libraries {
     recognisers: &[

@@ -1,3 +1,4 @@
+use std::net::SocketAddr;
 use std::sync::{Arc, Weak};
 
 use arc_swap::ArcSwap;
@@ -21,12 +22,28 @@ impl RoutesHandle {
     }
 
     /// New requests use `routes`. Those in flight keep their policy, and budgets keep their tokens.
+    /// A retry that is waiting goes to its route's new replicas.
     pub fn replace(&self, routes: impl Into<Routes>) {
         let routes = routes.into();
         for live in lock(&self.tables).iter().filter_map(Weak::upgrade) {
             let settings = live.load().settings.clone();
             live.store(Arc::new(Table::new(routes.clone(), settings)));
         }
+    }
+
+    /// Gives the clients that the layer builds the addresses of `host`, in place of DNS, as from
+    /// Kubernetes or Consul. With none, the host is down. An address's port counts only if it is not zero
+    /// and the request's URL has none.
+    pub fn set_addresses(&self, host: &str, addresses: impl IntoIterator<Item = SocketAddr>) {
+        if let Some(table) = self.tables().first() {
+            (table.settings.http.given).set(host, addresses.into_iter().collect());
+        }
+    }
+
+    fn tables(&self) -> Vec<Arc<Table>> {
+        let tables = lock(&self.tables);
+        let live = tables.iter().filter_map(Weak::upgrade);
+        live.map(|live| live.load_full()).collect()
     }
 
     /// Adds a table. It is made under the lock, so that it cannot miss a replacement.

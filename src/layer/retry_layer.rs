@@ -34,7 +34,7 @@ use crate::time::{Clock, seeded};
 pub struct RetryLayer<P = Client> {
     pub(super) live: Arc<ArcSwap<Table>>,
     pub(super) family: RoutesHandle,
-    pub(super) protocol: P,
+    pub(crate) protocol: P,
     pub(super) own: Option<Arc<Override>>,
 }
 
@@ -190,6 +190,18 @@ impl<P> RetryLayer<P> {
         own: Option<Override>,
     ) -> Retry<S, Q> {
         Retry::new(inner, kind, protocol, self.live.clone(), self.merged(own))
+    }
+
+    /// This layer for a client of its own, and the names that the two share.
+    #[cfg(feature = "hyper")]
+    pub(crate) fn with_names(&self, look_up: crate::dns::LookUp) -> (Self, Arc<crate::dns::Names>)
+    where
+        P: Clone,
+    {
+        let LayerSettings { shared, http, .. } = self.live.load().settings.clone();
+        let names = Arc::new(crate::dns::Names::new(look_up, http.given, shared.clock));
+        let layer = (self.clone()).change(|settings| settings.http.names = Some(names.clone()));
+        (layer, names)
     }
 
     /// `own`, with what it leaves out taken from the layer's.

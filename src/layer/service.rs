@@ -100,7 +100,7 @@ impl<S, P> Retry<S, P> {
         let table = self.table.load();
         let (route, to, mut extras) =
             table.select(request, inner == Inner::Handlers, self.own.as_deref());
-        if route.addresses.is_some() {
+        if route.roster.is_some() {
             let mut client = setup(&self.inner);
             client.follows_redirects |= inner == Inner::Redirects;
             client.follows_redirects &= route.settings().sends_once != Some(true);

@@ -1,11 +1,12 @@
 use std::sync::Arc;
 
 use super::overrides::Override;
-use crate::destination::{Account, Key, Pool};
+use crate::destination::{Account, Key};
 use crate::driver::{Route, Shared};
-use crate::http::{Addresses, Extras, HttpRoute, HttpSettings, Options};
+use crate::http::{Extras, HttpRoute, HttpSettings, Options, Roster};
 use crate::report::Observer;
 use crate::routes::{Entry, Routes};
+use crate::sync::lock;
 
 /// A layer's own settings and state, which outlive any one set of routes.
 #[derive(Clone)]
@@ -22,25 +23,12 @@ impl LayerSettings {
         let mut observers = (self.telemetry)(&entry.name);
         observers.extend_from_slice(&self.observers);
         let (name, policy) = (entry.name.clone(), entry.policy.clone());
-        let mut route = Route::new(name, policy, self.shared.clone(), observers.into());
-        let endpoints = entry.endpoints.as_deref();
-        if let Some(own) = endpoints {
-            let pool = Pool::new(
-                entry.destination,
-                &own.keys,
-                own.replicas,
-                &self.shared.endpoints,
-            );
-            route = route.with_endpoints(Arc::new(pool), own.names.clone());
-        }
-        self.share(
-            route,
-            endpoints.map(|endpoints| endpoints.addresses.clone()),
-        )
+        let route = Route::new(name, policy, self.shared.clone(), observers.into());
+        self.share(route, entry.endpoints.clone())
     }
 
-    fn share(&self, route: Route, addresses: Option<Arc<Addresses>>) -> Arc<HttpRoute> {
-        Arc::new(HttpRoute::new(route, self.http.clone(), addresses))
+    fn share(&self, route: Route, roster: Option<Arc<Roster>>) -> Arc<HttpRoute> {
+        Arc::new(HttpRoute::new(route, self.http.clone(), roster))
     }
 }
 
@@ -57,6 +45,11 @@ pub(super) struct Table {
 
 impl Table {
     pub(super) fn new(routes: Routes, settings: LayerSettings) -> Self {
+        let rosters = routes
+            .entries
+            .iter()
+            .filter_map(|entry| entry.endpoints.clone());
+        *lock(&settings.http.rosters) = rosters.map(|roster| (roster.route, roster)).collect();
         let bind = |entry: &Entry| (settings.bind(entry), entry.destination);
         Self {
             default: bind(&routes.default),
@@ -105,7 +98,7 @@ impl Table {
             Some(authority) if !serves => Key::origin(request.uri().scheme(), authority),
             _ => *own_destination,
         };
-        if own.is_none() && request.extensions().is_empty() {
+        if own.is_none() && request.extensions().is_empty() && route.roster.is_none() {
             return (route.clone(), destination, None);
         }
         self.apply_both(request.extensions().get(), own, route, destination)
@@ -119,11 +112,16 @@ impl Table {
         route: &Arc<HttpRoute>,
         to: Key,
     ) -> Selected {
+        let resolved = route.resolved();
         let both = first.zip(second).map(|(first, second)| first.or(second));
         let Some(own) = both.as_ref().or(first).or(second) else {
-            return (route.clone(), to, None);
+            return (resolved.unwrap_or_else(|| route.clone()), to, None);
         };
-        (self.apply(own, route), to, Extras::of(&own.options))
+        (
+            self.apply(own, resolved.as_ref().unwrap_or(route)),
+            to,
+            Extras::of(&own.options),
+        )
     }
 
     fn apply(&self, own: &Override, route: &Arc<HttpRoute>) -> Arc<HttpRoute> {
@@ -133,7 +131,7 @@ impl Table {
         let policy = own.policy.as_ref().unwrap_or(&route.core.policy).clone();
         (self.settings).share(
             route.core.overridden(policy, own.until),
-            route.addresses.clone(),
+            route.roster.clone(),
         )
     }
 }

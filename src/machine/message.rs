@@ -45,6 +45,8 @@ pub(crate) struct Facts {
     pub is_keyed: bool,
     /// Whether its upload may take so long that the time of its answer says nothing of the endpoint.
     pub uploads: bool,
+    /// Whether its client follows the addresses of its name.
+    pub may_move: bool,
 }
 
 /// The result of one attempt, without its contents.

@@ -8,7 +8,7 @@ use crate::destination::Admission;
 use crate::report::{Role, StopReason};
 use crate::time::{SleepKind, after, earlier};
 
-/// A request that waits on a route with endpoints looks this often for one that has come back, or
+/// A request that waits looks this often for an endpoint or an address that is new or has come back, or
 /// for a token for its hedge.
 const LOOK_AGAIN: Duration = Duration::from_millis(250);
 
@@ -109,7 +109,8 @@ impl Machine {
                 } else {
                     now
                 };
-                let look = self.place.index.map(|_| after(now, LOOK_AGAIN));
+                let look =
+                    (self.may_move || self.place.index.is_some()).then(|| after(now, LOOK_AGAIN));
                 let until = [look, latest]
                     .into_iter()
                     .flatten()

@@ -24,6 +24,8 @@ pub(crate) struct Machine {
     pub(super) skips_backoff: bool,
     /// If nobody gets an answer, the next attempt waits until then.
     pub(super) saved_until: Option<Instant>,
+    /// Whether another endpoint or address may turn up while it waits.
+    pub(super) may_move: bool,
 }
 
 /// How far the next attempt has come. It is a hedge if others are running, and else a retry or,
@@ -71,6 +73,7 @@ impl Machine {
             cool_until: None,
             skips_backoff: false,
             saved_until: None,
+            may_move: facts.may_move,
         }
     }
 
@@ -88,6 +91,20 @@ impl Machine {
         self.attempts
             .get(number)
             .map_or(self.place, |record| record.place)
+    }
+
+    /// Whether an attempt has gone to the endpoint with this index.
+    pub(crate) fn has_tried(&self, index: usize) -> bool {
+        let mut records = self
+            .attempts
+            .all()
+            .chain(self.attempts.delivering.as_deref());
+        records.any(|record| record.attempt.endpoint_index() == Some(index))
+    }
+
+    /// Notes that it has new endpoints or addresses, which are worth the attempt that it was saving.
+    pub(crate) fn on_changed(&mut self) {
+        self.saved_until = None;
     }
 
     /// When the oldest attempt that is running began.

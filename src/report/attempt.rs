@@ -26,7 +26,7 @@ pub struct Attempt {
 }
 
 /// The names of a route's endpoints, in their order.
-pub(crate) type EndpointNames = Arc<[Box<str>]>;
+pub(crate) type EndpointNames = Arc<[Arc<str>]>;
 
 impl Attempt {
     pub(crate) fn begun(number: u32, role: Role) -> Self {

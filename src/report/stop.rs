@@ -70,8 +70,8 @@ stop_reasons! {
          policy, or turn off `inner_layer_decides`",
     EndpointsUnusable = "endpoints_unusable":
         "this request's route has `replicas` or `fallbacks`, which a retry layer around \
-         handlers or a tonic `Channel` cannot use; remove them, or put them on a layer around a hyper or \
-         reqwest client",
+         handlers or a tonic `Channel` cannot use; they need a hyper or reqwest client, and `dns` needs one \
+         that was built with `RetryLayer::hyper` or `RetryLayer::reqwest`",
     Unsendable = "unsendable":
         "the request's URL or headers cannot be used, by the client or at its route's endpoints",
     NotResumable = "not_resumable":

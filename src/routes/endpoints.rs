@@ -6,10 +6,10 @@ use std::sync::Arc;
 use http::{HeaderMap, HeaderName, HeaderValue, Uri};
 
 use super::matcher::Match;
-use crate::destination::Key;
-use crate::http::{Address, Addresses, Forwarding, port};
+use crate::destination::{Key, Seat};
+use crate::dns::{Dial, Lane};
+use crate::http::{EndpointUrl, Forwarding, Member, Roster, Via, port};
 use crate::policy::BuildError;
-use crate::report::EndpointNames;
 
 const MOST_ENDPOINTS: usize = 1000;
 
@@ -73,7 +73,7 @@ impl Endpoint {
         }
     }
 
-    fn address(&self, is_fallback: bool) -> Result<Address, String> {
+    fn address(&self, is_fallback: bool) -> Result<EndpointUrl, String> {
         let uri = self
             .url
             .parse::<Uri>()
@@ -119,7 +119,7 @@ impl Endpoint {
                 .map_err(|_| "it has too many headers")?;
         }
         let prefix = path.path().trim_end_matches('/').to_owned();
-        Ok(Address {
+        Ok(EndpointUrl {
             scheme,
             authority,
             prefix,
@@ -156,22 +156,25 @@ partial_debug!(Endpoint, |endpoint| url: endpoint.shown());
 pub struct Endpoints {
     pub(crate) replicas: Option<Vec<Endpoint>>,
     pub(crate) fallbacks: Option<Vec<Endpoint>>,
-}
-
-/// Endpoints that have been checked. All three lists are in the same order.
-pub(crate) struct Checked {
-    pub addresses: Arc<Addresses>,
-    pub names: EndpointNames,
-    pub keys: Vec<Key>,
-    /// How many are replicas. With none, the first is the request's own host.
-    pub replicas: usize,
+    /// Whether the replicas are the addresses of the route's host.
+    pub(crate) is_dns: bool,
 }
 
 impl Endpoints {
     pub(crate) const NONE: Self = Self {
         replicas: None,
         fallbacks: None,
+        is_dns: false,
     };
+
+    /// Makes each address of the route's host a replica, and follows them as they change. The name
+    /// stays in `Host` and in TLS. This needs a client that the layer has built.
+    pub fn dns() -> Self {
+        Self {
+            is_dns: true,
+            ..Self::NONE
+        }
+    }
 
     /// Copies of one service, which share the traffic in place of the request's own host. They get
     /// the caller's credentials.
@@ -179,7 +182,7 @@ impl Endpoints {
         let replicas = Some(replicas.into_iter().map(Into::into).collect());
         Self {
             replicas,
-            fallbacks: None,
+            ..Self::NONE
         }
     }
 
@@ -199,21 +202,29 @@ impl Endpoints {
     }
 
     /// Checks them for a `route` that covers these `requests`. `None` if there are none.
-    pub(super) fn check(
-        &self,
-        requests: &Match,
-        route: Key,
-    ) -> Result<Option<Checked>, BuildError> {
+    pub(super) fn check(&self, requests: &Match, route: Key) -> Result<Option<Roster>, BuildError> {
         let host = requests.host.as_deref().filter(|host| !host.contains('*'));
-        let own = self
-            .replicas
-            .is_none()
-            .then(|| (None, host.unwrap_or_default().to_owned(), route));
-        let mut all = Vec::from_iter(own);
-        let (mut urls, mut authorities) = (
-            HashSet::new(),
-            HashSet::from_iter(all.first().map(|own| own.1.clone())),
-        );
+        const NO_HOST: &str = "endpoints need a route with an exact `host`";
+        let own_name = Arc::<str>::from(host.unwrap_or_default());
+        let mut authorities = HashSet::new();
+        let (mut all, mut urls, mut service) = (Vec::new(), HashSet::new(), 0);
+        if self.is_dns {
+            host.ok_or_else(|| BuildError::new("replicas", "dns", NO_HOST))?;
+            all.push(Member::of_address(
+                route,
+                Lane {
+                    name: own_name,
+                    dial: Dial::Any,
+                },
+            ));
+        } else if self.replicas.is_none() {
+            authorities.insert(own_name.to_string());
+            all.push(Member {
+                seat: Seat::new(route, 0),
+                name: own_name,
+                via: Via::OwnHost,
+            });
+        }
         for (field, list) in [("replicas", &self.replicas), ("fallbacks", &self.fallbacks)] {
             if let Some(none @ []) = list.as_deref() {
                 return Err(BuildError::new(
@@ -224,7 +235,7 @@ impl Endpoints {
             }
             for endpoint in list.iter().flatten() {
                 let refuse = |problem: &str| BuildError::new(field, endpoint.shown(), problem);
-                host.ok_or_else(|| refuse("endpoints need a route with an exact `host`"))?;
+                host.ok_or_else(|| refuse(NO_HOST))?;
                 if all.len() >= MOST_ENDPOINTS {
                     return Err(refuse(&format!(
                         "a route has at most {MOST_ENDPOINTS} endpoints"
@@ -234,36 +245,31 @@ impl Endpoints {
                     .address(field == "fallbacks")
                     .map_err(|problem| refuse(&problem))?;
                 let url = normal(&address);
-                let destination = route.and(&url);
+                service += u16::from(field == "fallbacks");
+                let seat = Seat::new(route.and(&url), service);
                 if !urls.insert(url) {
                     return Err(refuse("this endpoint is listed twice"));
                 }
-                let name = name(&address, all.len(), &mut authorities);
-                all.push((Some(address), name, destination));
+                let name = name(&address, all.len(), &mut authorities).into();
+                all.push(Member {
+                    seat,
+                    name,
+                    via: Via::Url(Arc::new(address)),
+                });
             }
         }
-        Ok((!urls.is_empty()).then(|| Checked {
-            names: all
-                .iter()
-                .map(|(_, name, _)| name.as_str().into())
-                .collect(),
-            keys: all.iter().map(|(.., destination)| *destination).collect(),
-            addresses: Arc::new(Addresses::new(
-                all.into_iter().map(|(address, ..)| address).collect(),
-            )),
-            replicas: self.replicas.as_ref().map_or(0, Vec::len),
-        }))
+        Ok((self.is_dns || !urls.is_empty()).then(|| Roster::new(route, all)))
     }
 }
 
 /// A URL that is the same for all the ways to write it.
 fn normal(
-    Address {
+    EndpointUrl {
         scheme,
         authority,
         prefix,
         ..
-    }: &Address,
+    }: &EndpointUrl,
 ) -> String {
     let port = port(scheme, authority);
     let host = authority.host().trim_end_matches('.').to_ascii_lowercase();
@@ -271,7 +277,7 @@ fn normal(
 }
 
 /// The host and port, and its place in the list if those are `taken`. A path may hold a key.
-fn name(address: &Address, index: usize, taken: &mut HashSet<String>) -> String {
+fn name(address: &EndpointUrl, index: usize, taken: &mut HashSet<String>) -> String {
     match taken.insert(address.authority.to_string()) {
         true => address.authority.to_string(),
         false => format!("{}#{}", address.authority, index + 1),

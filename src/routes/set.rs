@@ -1,10 +1,11 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::endpoints::{Checked, Endpoints};
+use super::endpoints::Endpoints;
 use super::index::Index;
 use super::matcher::Match;
 use crate::destination::Key;
+use crate::http::Roster;
 use crate::policy::{BuildError, Policy};
 
 /// A policy for each route, and one for all other requests.
@@ -36,7 +37,7 @@ pub(crate) struct Entry {
     pub name: Arc<str>,
     pub destination: Key,
     pub policy: Policy,
-    pub endpoints: Option<Arc<Checked>>,
+    pub endpoints: Option<Arc<Roster>>,
 }
 
 impl Routes {

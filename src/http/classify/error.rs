@@ -122,6 +122,7 @@ fn recognise(
                     *outlived_request = false;
                 }
             }
+            Finding::Redirected => evidence.sends = Sends::Unknown,
             Finding::FromGrpc => (evidence.grpc, wrapped) = (true, true),
             Finding::Connecting => (connecting, found) = (true, (ErrorKind::Connect, true)),
             Finding::Unstarted => (unstarted, found) = (true, (ErrorKind::Refused, true)),

@@ -124,7 +124,7 @@ impl<B> KeptRequest<B> {
         let account = Account { origin, tenant };
         let among_endpoints = self
             .route
-            .addresses
+            .roster
             .is_some()
             .then(|| self.start_among(request, account));
         (among_endpoints.flatten()).unwrap_or_else(|| self.route.core.start(account, can_wait))
@@ -136,13 +136,18 @@ impl<B> KeptRequest<B> {
         let (facts, route) = (self.facts(), &self.route);
         let extras = self.extras.0.get_or_insert_default();
         extras.obstacle = Some(StopReason::EndpointsUnusable);
-        if !matches!(self.inner, Inner::Handlers | Inner::Channel) {
+        let spreads = route
+            .roster
+            .as_ref()
+            .is_some_and(|roster| roster.spreads.is_some());
+        let can_dial = !spreads || route.layer.names.is_some();
+        if can_dial && !matches!(self.inner, Inner::Handlers | Inner::Channel) {
             extras.obstacle = None;
             extras.origin = Some(request.uri().authority().and(Some(account.origin))?);
             extras.find_unfit(route, request.uri(), request.headers());
             let is_replica = |(index, _): &(usize, _)| {
                 route
-                    .address(Some(*index))
+                    .url(Some(*index))
                     .is_some_and(|own| own.forwarding.is_none())
             };
             if !extras.unfit.iter().any(is_replica) {
@@ -150,10 +155,9 @@ impl<B> KeptRequest<B> {
                     route.core.start_among(account, &facts, &extras.unfit),
                     take(request.uri_mut()),
                 );
-                if extras
-                    .address(route, start.0.endpoint(), &mut uri, request.headers_mut())
-                    .is_some()
-                {
+                let parts = (&mut uri, request.headers_mut());
+                if let Some(lane) = extras.address(route, start.0.endpoint(), parts) {
+                    lane.map(|lane| request.extensions_mut().insert(lane));
                     *request.uri_mut() = uri;
                     return Some(start);
                 }
@@ -199,8 +203,10 @@ impl<B> KeptRequest<B> {
 /// cannot follow a redirect with a stream, and a layer around it may need the bytes to sign them.
 #[cold]
 fn slicing(bytes: Option<Bytes>, route: &HttpRoute, inner: Inner) -> Option<BodyFactory> {
-    let needs_bytes =
-        matches!(inner, Inner::Reqwest | Inner::ReqwestStack) && !route.is_watchable(inner);
+    let needs_bytes = matches!(
+        inner,
+        Inner::Reqwest | Inner::OwnReqwest | Inner::ReqwestStack
+    ) && !route.is_watchable(inner);
     let bytes = bytes.filter(|bytes| bytes.len() > BUFFERED && !needs_bytes)?;
     Some(Arc::new(move || Ok(bytes.clone().into())))
 }

@@ -11,6 +11,7 @@ use http::{HeaderName, HeaderValue, Request};
 use super::head::{Head, host_of};
 use super::options::{Extras, watch_upload};
 use super::proof::{Guard, Trace};
+use crate::dns::Urgency;
 use crate::driver::Abort;
 use crate::http::classify::error::{Evidence, Sends};
 use crate::http::deadline;
@@ -82,6 +83,7 @@ impl<B> KeptRequest<B> {
             cannot_resend: (extras.filter(|extras| extras.has_bad_url))
                 .map_or(self.body.why_lost(), |_| Some(StopReason::Unsendable)),
             is_keyed: extras.is_some_and(|extras| extras.is_keyed),
+            may_move: self.route.layer.names.is_some(),
             // A gRPC call never states its length, and is seldom long.
             uploads: !self.grpc && self.body.recording().is_some_and(is_long),
         }
@@ -98,6 +100,25 @@ impl<B> KeptRequest<B> {
     /// Whether the connection may become a tunnel, which nothing must read from or duplicate.
     pub(crate) fn tunnels(&self) -> bool {
         self.head.method() == Some("CONNECT") || self.head.header("upgrade").is_some()
+    }
+
+    /// As [`Exchange::follow`](crate::driver::Exchange::follow).
+    pub(crate) fn follow(&mut self, has_tried: &dyn Fn(usize) -> bool) -> Option<u64> {
+        if let Some(extras) = self
+            .extras
+            .0
+            .as_mut()
+            .filter(|extras| extras.origin.is_some())
+            && let Some(replicas @ (version, _)) = self.route.newer_replicas(Urgency::Trouble)
+        {
+            let head = self.head.rebuild()?;
+            self.route = self.route.with_replicas(replicas, has_tried)?;
+            extras.find_unfit(&self.route, &head.uri, &head.headers);
+            return Some(version);
+        }
+        let news = self.route.layer.names.as_ref()?.news(self.head.host()?)?;
+        let seen = self.extras.0.get_or_insert_default().news.replace(news)?;
+        (seen != news).then_some(news)
     }
 
     /// Runs the user's hook for the next attempt.
@@ -164,12 +185,13 @@ impl<B> KeptRequest<B> {
         }
         let mut head = self.head.rebuild()?;
         if let Some(extras) = &self.extras.0 {
-            extras.address(
-                &self.route,
+            let (endpoint, parts) = (
                 sending.attempt.endpoint_index(),
-                &mut head.uri,
-                &mut head.headers,
-            )?;
+                (&mut head.uri, &mut head.headers),
+            );
+            extras
+                .address(&self.route, endpoint, parts)?
+                .map(|lane| head.extensions.insert(lane));
         }
         if self.grpc {
             grpc::stamp(&mut head.headers, sending);

@@ -4,9 +4,11 @@ use http::request::Parts;
 use http::{HeaderMap, Uri};
 
 use crate::destination::Key;
-use crate::http::address::ClientSetup;
+use crate::dns::Lane;
+use crate::http::endpoint_url::ClientSetup;
 use crate::http::libraries::Inner;
 use crate::http::response::idle::Idle;
+use crate::http::roster::Via;
 use crate::http::route::HttpRoute;
 use crate::http::upload::body::Body;
 use crate::http::upload::kept::BodyFactory;
@@ -39,6 +41,8 @@ pub(crate) struct Extras {
     /// each with the cause. One replica stands for all.
     pub(crate) origin: Option<Key>,
     pub(crate) unfit: Vec<(usize, String)>,
+    /// The last change of its name's addresses that it knows of.
+    pub(crate) news: Option<u64>,
     /// Whether only its `Idempotency-Key` makes it repeatable.
     pub(crate) is_keyed: bool,
     pub(crate) client: ClientSetup,
@@ -69,9 +73,9 @@ impl Extras {
 
     /// Adds the endpoints that cannot take a request with this head. Observers hear of each cause once.
     pub(crate) fn find_unfit(&mut self, route: &HttpRoute, uri: &Uri, headers: &HeaderMap) {
-        if let Some(addresses) = &route.addresses {
-            for unfit in addresses.unfit(uri, headers, &self.client) {
-                if addresses.is_news(&unfit) {
+        if let Some(roster) = &route.roster {
+            for unfit in roster.unfit(uri, headers, &self.client) {
+                if roster.is_news(&unfit) {
                     route.core.tell_skipped(unfit.0, &unfit.1);
                 }
                 self.unfit.retain(|(other, _)| *other != unfit.0);
@@ -80,17 +84,23 @@ impl Extras {
         }
     }
 
-    /// Rewrites a request's `uri` and `headers` for the `endpoint` with this index.
+    /// Readies a request's head for the `endpoint` with this index, and gives its lane if it is an address.
     pub(crate) fn address(
         &self,
         route: &HttpRoute,
         endpoint: Option<usize>,
-        uri: &mut Uri,
-        headers: &mut HeaderMap,
-    ) -> Option<()> {
-        (route.address(endpoint)).map_or(Some(()), |address| {
-            address.apply(uri, headers, &self.client)
-        })
+        (uri, headers): (&mut Uri, &mut HeaderMap),
+    ) -> Option<Option<Lane>> {
+        match route
+            .roster
+            .as_ref()
+            .zip(endpoint)
+            .and_then(|(roster, index)| roster.via(index))
+        {
+            Some(Via::Url(url)) => url.apply(uri, headers, &self.client).map(|()| None),
+            Some(Via::Address(lane)) => Some(Some(lane.clone())),
+            Some(Via::OwnHost) | None => Some(None),
+        }
     }
 }
 

@@ -4,8 +4,9 @@ use std::time::Duration;
 use http::StatusCode;
 use reqwest::Response;
 
+use super::redirects::Redirected;
 use crate::http::{Advice, Finding};
-use crate::report::ErrorKind;
+use crate::report::{Error, ErrorKind, StopReason};
 use crate::time::{Clock, TokioClock};
 
 /// Turns a failed reqwest response into an error that a closure's retries can go by.
@@ -53,11 +54,21 @@ impl StatusError {
     }
 }
 
+impl Error {
+    /// For a request that reqwest's builder has refused.
+    pub(super) fn unbuilt(error: reqwest::Error) -> Self {
+        Self::unattempted(StopReason::Permanent, error.into())
+    }
+}
+
 /// An error that is left unrecognised counts as an unknown wrapper, which is right: reqwest may
 /// have followed redirects before it.
 pub(crate) fn recognise(cause: &(dyn StdError + 'static), _: bool) -> Option<Finding> {
     if let Some(&StatusError { advice, .. }) = cause.downcast_ref() {
         return Some(Finding::Advice(advice));
+    }
+    if cause.is::<Redirected>() {
+        return Some(Finding::Redirected);
     }
     let error = cause.downcast_ref::<reqwest::Error>()?;
     Some(match error.status() {

@@ -3,10 +3,11 @@ use tower::Service;
 
 use crate::http::Inner;
 use crate::layer::{Override, RetryLayer};
-use crate::report::{Error, StopReason};
+use crate::report::Error;
 use crate::resume::Resuming;
 
-/// Sends a reqwest request through a [`RetryLayer`].
+/// Sends a request of a reqwest client that you already have through a [`RetryLayer`]. A client from
+/// [`RetryLayer::reqwest`] needs none of the care below.
 ///
 /// reqwest follows redirects inside one call, so a connect error does not prove that a POST was
 /// never sent. To have those retried, build the client with `redirect::Policy::none()` and give the
@@ -62,8 +63,7 @@ fn send(
     own: Option<Override>,
 ) -> impl Future<Output = Result<Response, Error>> + Send + use<> {
     let (client, request) = builder.build_split();
-    let unbuilt = |error: reqwest::Error| Error::unattempted(StopReason::Permanent, error.into());
     let mut client = layer.wrap(client, Some(Inner::Reqwest), Resuming(()), own);
     // A reqwest client is always ready.
-    async move { client.call(request.map_err(unbuilt)?).await }
+    async move { client.call(request.map_err(Error::unbuilt)?).await }
 }

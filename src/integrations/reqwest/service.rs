@@ -70,7 +70,7 @@ impl<S, P> Retry<S, P> {
         let (has_bad_url, mut lent) = (lent.is_err(), lent.unwrap_or_default());
         (*lent.headers_mut(), *lent.body_mut()) = (headers, body.unwrap_or_default());
         let inner = match self.kind {
-            Inner::Reqwest => Inner::Reqwest,
+            Inner::Reqwest | Inner::OwnReqwest => self.kind,
             _ => Inner::ReqwestStack,
         };
         let mut begun: (Kept<M>, _) = self.begin(&mut lent, (inner, ()), setup);

@@ -7,6 +7,7 @@ use http::HeaderName;
 use reqwest::Client;
 
 use crate::http::ClientSetup;
+use crate::integrations::dialer::Dialer;
 
 /// The setup of a client behind other layers, which hide it.
 pub(super) const UNSEEN: ClientSetup = ClientSetup {
@@ -51,7 +52,7 @@ pub(super) fn never_decodes(service: &dyn Any) -> bool {
 }
 
 fn describe(service: &dyn Any) -> Option<String> {
-    service
-        .downcast_ref::<Client>()
-        .map(|client| format!("{client:#?}"))
+    let built = || Some(service.downcast_ref::<Dialer<Client>>()?.parts().0);
+    let client = service.downcast_ref::<Client>().or_else(built)?;
+    Some(format!("{client:#?}"))
 }

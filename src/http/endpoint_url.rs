@@ -1,24 +1,20 @@
 //! Turns a request for a route's host into one for an endpoint, or says why it cannot be.
 
-use std::collections::HashSet;
-
 use http::header::HOST;
 use http::uri::{self, Authority, Scheme};
 use http::{HeaderMap, HeaderName, HeaderValue, Uri};
 use percent_encoding::percent_decode_str;
 
 use super::forwarding::{Forwarding, KEPT_FROM_REDIRECTS, Named, is_standard};
-use crate::sync::{Mutex, lock};
 
 /// The most that `http`'s types hold of a URI and of headers.
 const LONGEST_URI: usize = u16::MAX as usize - 1;
 const MOST_HEADERS: usize = 24_576;
-/// Callers choose the names in their requests, so these bound what a route's warnings hold.
-const MOST_WARNINGS: usize = 100;
+/// Callers choose the names in their requests, so this bounds what a warning holds.
 const LONGEST_NAME: usize = 64;
 
 /// An endpoint other than the request's own host.
-pub(crate) struct Address {
+pub(crate) struct EndpointUrl {
     pub scheme: Scheme,
     pub authority: Authority,
     /// Empty, or a path with no `/` at its end.
@@ -45,69 +41,14 @@ impl Default for ClientSetup {
     }
 }
 
-/// The addresses of a route's endpoints, in their order. The request's own host has none.
-pub(crate) struct Addresses {
-    all: Vec<Option<Address>>,
-    /// The fallbacks, and the replicas that refuse any request that another replica would.
-    strictest: Vec<usize>,
-    warned: Mutex<HashSet<(usize, String)>>,
-}
-
-impl Addresses {
-    pub(crate) fn new(all: Vec<Option<Address>>) -> Self {
-        let listed =
-            || (all.iter().enumerate()).filter_map(|(at, address)| Some((at, address.as_ref()?)));
-        let replicas = || listed().filter(|(_, address)| address.forwarding.is_none());
-        let extremes = [
-            replicas().max_by_key(|(_, address)| address.prefix.len()),
-            replicas().max_by_key(|(_, address)| address.added_len()),
-            replicas().max_by_key(|(_, address)| {
-                (address.exposed_header().is_some(), address.headers.len())
-            }),
-        ];
-        let fallbacks = listed().filter(|(_, address)| address.forwarding.is_some());
-        let mut strictest: Vec<_> = extremes
-            .into_iter()
-            .flatten()
-            .chain(fallbacks)
-            .map(|(at, _)| at)
-            .collect();
-        strictest.sort_unstable();
-        strictest.dedup();
-        Self {
-            all,
-            strictest,
-            warned: Mutex::default(),
-        }
-    }
-
-    pub(super) fn get(&self, index: usize) -> Option<&Address> {
-        self.all.get(index)?.as_ref()
-    }
-
-    /// The endpoints that cannot take a request with this head, each with the cause. One replica
-    /// stands for all.
-    pub(super) fn unfit(
+impl EndpointUrl {
+    /// Why it cannot be sent a request with this head, if it cannot.
+    pub(super) fn check(
         &self,
         uri: &Uri,
         headers: &HeaderMap,
         client: &ClientSetup,
-    ) -> Vec<(usize, String)> {
-        let cause =
-            |index: &usize| Some((*index, self.get(*index)?.check(uri, headers, client).err()?));
-        self.strictest.iter().filter_map(cause).collect()
-    }
-
-    /// Whether observers have yet to hear of this endpoint and cause.
-    pub(super) fn is_news(&self, unfit: &(usize, String)) -> bool {
-        let mut warned = lock(&self.warned);
-        warned.len() < MOST_WARNINGS && !warned.contains(unfit) && warned.insert(unfit.clone())
-    }
-}
-
-impl Address {
-    /// Why it cannot be sent a request with this head, if it cannot.
-    fn check(&self, uri: &Uri, headers: &HeaderMap, client: &ClientSetup) -> Result<(), String> {
+    ) -> Result<(), String> {
         let target = uri.path_and_query().map_or("", uri::PathAndQuery::as_str);
         if target.len() + self.added_len() > LONGEST_URI
             || headers.len() + self.headers.len() >= MOST_HEADERS
@@ -249,12 +190,12 @@ impl Address {
     }
 
     /// The most that it adds to the length of a URI's path and query.
-    fn added_len(&self) -> usize {
+    pub(super) fn added_len(&self) -> usize {
         "https://".len() + self.authority.as_str().len() + self.prefix.len()
     }
 
     /// One of its own headers that may be secret, and that a client would send on with a redirect.
-    fn exposed_header(&self) -> Option<&str> {
+    pub(super) fn exposed_header(&self) -> Option<&str> {
         let mut names = self.headers.keys().map(HeaderName::as_str);
         names.find(|name| !KEPT_FROM_REDIRECTS.contains(name) && !is_standard(name))
     }
