@@ -2,7 +2,8 @@
 //!
 //! `cargo run --example proxy -- --listen 127.0.0.1:8080 --upstream http://127.0.0.1:3000`
 //!
-//! Routes match the request as it goes upstream. SIGHUP rereads the config.
+//! Routes match the request as it goes upstream. SIGHUP rereads the config. SIGTERM ends the retries,
+//! finishes the requests in flight, and exits.
 
 mod setup;
 
@@ -14,14 +15,15 @@ use axum::Router;
 use axum::body::{Body, HttpBody};
 use axum::extract::{Request, State};
 use axum::response::{IntoResponse, Response};
+use axum::routing::get;
 use axum::serve::ListenerExt;
 use clap::Parser;
 use http::header::{CONNECTION, COOKIE, HOST, TE, TRANSFER_ENCODING, VIA};
 use http::{HeaderMap, HeaderValue, StatusCode, Version};
 use percent_encoding::percent_decode_str;
 use tokio::net::TcpListener;
-use tower::{Layer, ServiceExt};
-use tower_reprise::{BoxError, Resuming, Retry, RetryLayer, RoutesHandle};
+use tower::ServiceExt;
+use tower_reprise::{BoxError, RetryLayer, RoutesHandle};
 
 /// Forwards requests to one upstream, with retries.
 #[derive(Parser)]
@@ -33,14 +35,17 @@ struct Args {
     /// A TOML file of policies and routes
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
-    /// Serve Prometheus metrics here (build with `--features metrics`)
+    /// Use these addresses for a host, in place of DNS
+    #[arg(long, value_name = "HOST:PORT:ADDR[,ADDR]")]
+    resolve: Vec<setup::Resolve>,
+    /// Serve /status here, and Prometheus metrics if built with `--features metrics`
     #[arg(long, value_name = "ADDR")]
     metrics: Option<SocketAddr>,
 }
 
 #[derive(Clone)]
 struct Upstream {
-    client: Retry<setup::HttpsClient<Body>, Resuming>,
+    client: setup::HttpsClient<Body>,
     base: std::sync::Arc<str>,
     /// If so, a `..` in a request could lead out of that path.
     has_path: bool,
@@ -145,10 +150,7 @@ fn reload_on_sighup(_: RoutesHandle, _: Option<PathBuf>) -> std::io::Result<()> 
     Ok(())
 }
 
-async fn serve_metrics(address: SocketAddr) -> Result<(), BoxError> {
-    if !cfg!(feature = "metrics") {
-        return Err("--metrics: build this example with `--features metrics`".into());
-    }
+async fn serve_metrics(address: SocketAddr, handle: RoutesHandle) -> Result<(), BoxError> {
     let recorder = metrics_exporter_prometheus::PrometheusBuilder::new()
         .with_recommended_naming(true)
         .set_buckets(&[0.01, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0])?
@@ -162,7 +164,17 @@ async fn serve_metrics(address: SocketAddr) -> Result<(), BoxError> {
     });
     let listener = TcpListener::bind(address).await?;
     eprintln!("metrics on {}", listener.local_addr()?);
-    let page = Router::new().fallback(move || std::future::ready(recorder.render()));
+    let metrics = match cfg!(feature = "metrics") {
+        true => get(async move || recorder.render()),
+        false => get((
+            StatusCode::NOT_FOUND,
+            "build this example with `--features metrics`",
+        )),
+    };
+    let status = get(async move || axum::Json(handle.snapshot()));
+    let page = Router::new()
+        .route("/status", status)
+        .fallback_service(metrics);
     tokio::spawn(axum::serve(listener, page).into_future());
     Ok(())
 }
@@ -176,12 +188,14 @@ async fn run(args: Args) -> Result<(), BoxError> {
         .resuming()
         .distrust_keys()
         .mark_exhausted();
+    setup::resolve(&layer.handle(), &args.resolve, &base);
+    let (handle, terminated) = (layer.handle(), setup::terminated());
     reload_on_sighup(layer.handle(), args.config)?;
     if let Some(address) = args.metrics {
-        serve_metrics(address).await?;
+        serve_metrics(address, layer.handle()).await?;
     }
     let app = Router::new().fallback(forward).with_state(Upstream {
-        client: layer.layer(setup::client()),
+        client: setup::client(&layer),
         has_path: base.path() != "/",
         base: base.to_string().trim_end_matches('/').into(),
     });
@@ -189,7 +203,13 @@ async fn run(args: Args) -> Result<(), BoxError> {
     let listener = listener.map_err(|error| format!("--listen {}: {error}", args.listen))?;
     eprintln!("listening on {}", listener.local_addr()?);
     let listener = listener.tap_io(|socket| drop(socket.set_nodelay(true)));
-    Ok(axum::serve(listener, app).await?)
+    let shutdown = async move {
+        terminated.await;
+        handle.pause();
+    };
+    Ok(axum::serve(listener, app)
+        .with_graceful_shutdown(shutdown)
+        .await?)
 }
 
 #[tokio::main]

@@ -6,10 +6,9 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use bytes::Bytes;
 use http::{Request, Response};
 use http_body_util::{BodyExt, Full};
-use hyper_util::client::legacy::Client;
-use hyper_util::rt::{TokioExecutor, TokioIo};
+use hyper_util::rt::TokioIo;
 use tokio::net::TcpListener;
-use tower::{ServiceBuilder, ServiceExt};
+use tower::ServiceExt;
 use tower_reprise::{BoxError, Policy, Reported, RetryLayer};
 
 #[tokio::main]
@@ -18,13 +17,10 @@ async fn main() -> Result<(), BoxError> {
     let url = format!("http://{}/", listener.local_addr()?);
     tokio::spawn(flaky_server(listener));
 
-    let hyper_client = Client::builder(TokioExecutor::new()).build_http::<Full<Bytes>>();
-    let client = ServiceBuilder::new()
-        .layer(RetryLayer::new(Policy::default()))
-        .service(hyper_client);
+    let client = RetryLayer::new(Policy::default()).hyper(|_, tcp| tcp);
 
     println!("A GET is safe to repeat:");
-    let request = Request::get(&url).body(Full::default())?;
+    let request = Request::get(&url).body(Full::<Bytes>::default())?;
     let response = client.clone().oneshot(request).await?;
     println!("{:#}", response.report());
     let body = response.into_body().collect().await?.to_bytes();

@@ -3,18 +3,19 @@
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use axum::http::StatusCode;
-use tower_reprise::{BoxError, Policy, Reported, RequestBuilderExt, RetryLayer};
+use tower_reprise::{BoxError, Policy, Reported, RetryLayer};
 
 #[tokio::main]
 async fn main() -> Result<(), BoxError> {
     let url = flaky_server().await?;
-    let client = reqwest::Client::builder().no_proxy().build()?;
     let retry = RetryLayer::new(Policy::default());
+    let client = retry.reqwest(|builder| builder.no_proxy())?;
 
-    let response = client.get(&url).send_with(&retry).await?;
+    let response = client.get(&url).send().await?;
     println!("{} came as a {:#}", response.url(), response.report());
 
-    // Sending, reading and parsing, retried as one.
+    // Sending, reading and parsing, retried as one. The client within needs no retries of its own.
+    let client = reqwest::Client::builder().no_proxy().build()?;
     let read = || async {
         client
             .get(&url)

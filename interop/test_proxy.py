@@ -2,17 +2,21 @@
 
 import collections
 import concurrent.futures
+import json
+import os
 import resource
 import signal
 import socket
 import subprocess
+import threading
 import time
+import unittest.mock
 
 import h2.connection
 import h2.events
 from prometheus_client.parser import text_string_to_metric_families
 
-from rig import EXAMPLES, QUICK, Case, send, sha256
+from rig import EXAMPLES, QUICK, Case, Handler, send, sha256
 
 
 class Proxy(Case):
@@ -152,3 +156,68 @@ class Proxy(Case):
         self.assertCountEqual((self.folder / "done.log").read_text().splitlines(), [f"POST /{job}" for job in range(jobs)])
         self.assertGreater(refusals, 0)
         self.assertGreaterEqual(share, 0.85)
+
+    def test_the_status_the_log_and_the_metrics_agree_through_a_restart_of_nginx(self) -> None:
+        address = self.closed_port()
+        nginx = self.nginx(address)
+        with unittest.mock.patch.dict(os.environ, RUST_LOG="tower_reprise=info"):
+            proxy = self.proxy("http://" + address, "--metrics", "127.0.0.1:0")
+        pool = self.enterContext(concurrent.futures.ThreadPoolExecutor(21))
+        log = pool.submit(proxy.stderr.readlines)
+        self.addCleanup(proxy.kill)
+
+        def state() -> tuple[list[tuple[str, str]], dict[tuple[str, ...], float]]:
+            families = text_string_to_metric_families(send(proxy.metrics, "GET", "/metrics").text)
+            samples = [s for family in families for s in family.samples if s.labels.get("destination") == address]
+            status = json.loads(send(proxy.metrics, "GET", "/status").text)
+            return [(line["name"], line["state"]) for line in status], {s.labels.get("state", "now"): s.value for s in samples}
+
+        self.assertEqual((send(proxy.listening, "GET", "/").status, state()), (200, ([], {})))
+        nginx.terminate()
+        nginx.wait()
+        waiting = [pool.submit(send, proxy.listening, "GET", "/") for _ in range(20)]
+        while not state()[1] and not waiting[0].done():
+            time.sleep(0.1)
+        self.assertEqual(state(), ([(address, "down")], {"now": 1, "down": 1}))
+        self.nginx(address)
+        self.assertEqual({request.result().status for request in waiting}, {200})
+        self.assertEqual(state(), ([], {"now": 0, "down": 1, "up": 1}))
+        proxy.terminate()
+        events = [line for line in log.result() if "a destination is" in line and address in line]
+        self.assertEqual([line.split("a destination is ")[1].split()[0] for line in events], ["down", "back"])
+
+    def test_sigterm_finishes_the_requests_in_flight_and_ends_their_retries(self) -> None:
+        arrived, may_answer = threading.Semaphore(0), threading.Event()
+
+        class Slow(Handler):
+            def do_GET(self) -> None:
+                if self.path == "/slow":
+                    arrived.release()
+                    may_answer.wait()
+                    self.server.statuses = [200]
+                self.answer()
+                arrived.release()
+
+        url, seen = self.origin(503, handler=Slow)
+        proxy = self.proxy(url, "--config", self.file("slow.toml", '[default]\nbackoff = { base = "25s" }\n'))
+        with concurrent.futures.ThreadPoolExecutor(2) as pool:
+            slow, waiting = [pool.submit(send, proxy.listening, "GET", path) for path in ["/slow", "/waits"]]
+            arrived.acquire()
+            arrived.acquire()
+            proxy.terminate()
+            status = waiting.result().status
+            may_answer.set()
+        self.assertEqual((status, slow.result().status, proxy.wait(), len(seen)), (503, 200, 0, 2))
+
+    def test_resolve_gives_a_name_its_addresses_and_a_sick_first_one_costs_no_request(self) -> None:
+        sick = self.closed_port()
+        port = sick.split(":")[1]
+        self.nginx(sick, "return 503;")
+        self.nginx(f"127.0.0.2:{port}", 'return 200 "$http_host";')
+        url, resolve = f"http://pods.test:{port}", ["--resolve", f"pods.test:{port}:127.0.0.1,127.0.0.2"]
+        fetched = subprocess.run([EXAMPLES / "fetch", *resolve, url], capture_output=True, text=True)
+        self.assertEqual(fetched.stdout, f"pods.test:{port}", fetched.stderr)
+        for config in ["", '[[route]]\nhost = "pods.test"\nreplicas = "dns"\n']:
+            proxy = self.quick(url, *resolve, config=config)
+            self.assertEqual({send(proxy.listening, "GET", "/").text for _ in range(200)}, {f"pods.test:{port}"})
+        self.assertLess(len((self.folder / sick / "access.log").read_text().splitlines()), 12)

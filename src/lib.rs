@@ -93,8 +93,8 @@ pub use crate::policy::{
     Budget, BuildError, Decision, Hedge, Jitter, Policy, PolicyBuilder, SimulateError, Simulation,
 };
 pub use crate::report::{
-    Answer, Attempt, BoxError, Error, ErrorKind, Event, EventKind, Outcome, Report, Role, Scan,
-    StopReason, TypedError, Verdict, Wait,
+    Answer, Attempt, BoxError, DestinationState, DestinationStatus, Error, ErrorKind, Event,
+    EventKind, Outcome, Report, Role, Scan, StopReason, TypedError, Verdict, Wait,
 };
 pub use crate::resume::Resuming;
 pub use crate::routes::{Endpoint, Endpoints, Match, Routes, RoutesBuilder};

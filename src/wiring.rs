@@ -68,7 +68,7 @@ impl<C> RetryLayer<Plain<C>> {
 
 fn settings(trust_keys: bool) -> LayerSettings {
     LayerSettings {
-        shared: Shared::new(TokioClock, Arc::new(fastrand::f64)),
+        shared: Shared::new(TokioClock, Arc::new(fastrand::f64), Arc::default()),
         http: HttpSettings {
             trust_keys,
             mark_exhausted: false,

@@ -209,8 +209,38 @@ fn slow_uploads_hold_no_more_than_the_stated_limit() {
     assert!((limit * 9 / 10..=limit).contains(&recorded), "{recorded}");
 }
 
+/// The connector refuses by itself, so nothing is sent to these addresses.
+fn changes_of_address_leave_memory_flat() {
+    let routes = Routes::builder(Policy::never());
+    let routes = routes.route_to(
+        Match::host("pods.test"),
+        Policy::never(),
+        tower_reprise::Endpoints::dns(),
+    );
+    let layer = RetryLayer::new(routes.build().unwrap());
+    type Socket = hyper_util::rt::TokioIo<tokio::net::TcpStream>;
+    let mut client = layer.hyper(|_, _| service_fn(|_| ready(Err::<Socket, _>("refused"))));
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_time()
+        .build();
+    let runtime = runtime.unwrap();
+    let mut change = |numbers: std::ops::Range<u32>| {
+        for number in numbers {
+            let pods =
+                (number..number + 4).map(|pod| ((0x7f01_0000 + pod).to_be_bytes(), 0).into());
+            layer.handle().set_addresses("pods.test", pods);
+            let sent = runtime.block_on(async { client.call(get("http://pods.test/", 0)).await });
+            assert_eq!(sent.unwrap_err().report().attempts(), 1);
+        }
+    };
+    change(0..2000);
+    let growth = kept(measure(|| change(2000..12_000)).1);
+    assert!(growth < 16 << 10, "{growth}");
+}
+
 #[test]
 fn memory() {
+    changes_of_address_leave_memory_flat();
     a_first_try_success_allocates_nothing();
     the_future_adds_little_to_the_inner_one();
     a_request_that_is_backing_off_holds_about_a_kibibyte();

@@ -21,7 +21,7 @@ use hyper::body::Incoming;
 use indicatif::{ProgressBar, ProgressStyle};
 use output::Output;
 use tokio_util::io::ReaderStream;
-use tower::{Layer, Service, ServiceExt};
+use tower::{Service, ServiceExt};
 use tower_reprise::{Body, BoxError, Event, EventKind, Report, ResponseBody, RetryLayer};
 
 /// Sends one request with retries, and prints the response's body.
@@ -45,6 +45,9 @@ struct Args {
     /// Stream the request's body from standard input
     #[arg(long, conflicts_with = "data")]
     stdin: bool,
+    /// Use these addresses for a host, in place of DNS
+    #[arg(long, value_name = "HOST:PORT:ADDR[,ADDR]")]
+    resolve: Vec<setup::Resolve>,
     url: String,
 }
 
@@ -130,9 +133,8 @@ async fn fetch(args: Args) -> Result<(bool, String), BoxError> {
     } else {
         ProgressBar::hidden()
     };
-    let mut client = layer
-        .with_observer(show_resumes(bar.clone()))
-        .layer(setup::client());
+    setup::resolve(&layer.handle(), &args.resolve, &setup::url(&args.url)?);
+    let mut client = setup::client(&layer.with_observer(show_resumes(bar.clone())));
     let request = request(args)?;
     let (result, mut report) = client.ready().await?.call(request).with_report().await;
     let printed = match (result, file) {
@@ -160,16 +162,6 @@ async fn fetch(args: Args) -> Result<(bool, String), BoxError> {
     Ok((printed.unwrap_or(false), serde_json::to_string(&report)?))
 }
 
-async fn terminated() -> Option<()> {
-    #[cfg(unix)]
-    return tokio::signal::unix::signal(tokio::signal::unix::SignalKind::terminate())
-        .ok()?
-        .recv()
-        .await;
-    #[cfg(not(unix))]
-    None
-}
-
 fn main() -> std::io::Result<ExitCode> {
     setup::log();
     let runtime = tokio::runtime::Builder::new_current_thread()
@@ -180,7 +172,7 @@ fn main() -> std::io::Result<ExitCode> {
         tokio::select! {
             result = fetch(Args::parse()) => Some(result),
             Ok(()) = tokio::signal::ctrl_c() => None,
-            Some(()) = terminated() => None,
+            Some(()) = setup::terminated() => None,
         }
     });
     // A read of stdin cannot be cancelled, and must not hold up the exit.

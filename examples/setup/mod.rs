@@ -1,40 +1,82 @@
 //! What `fetch` and `proxy` need beside the layer: a client, a config file and logs.
 
 use std::io::IsTerminal;
+use std::net::{IpAddr, SocketAddr};
 use std::path::Path;
-use std::time::Duration;
 
 use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
-use hyper_timeout::TimeoutConnector;
-use hyper_util::client::legacy::{Client, connect::HttpConnector};
-use hyper_util::rt::{TokioExecutor, TokioTimer};
-use tower_reprise::{BoxError, Config, Policy, Routes};
+use hyper_util::client::legacy::connect::HttpConnector;
+use tower_reprise::{
+    BoxError, Config, HyperClient, Policy, Resolver, Resuming, Retry, RetryLayer, Routes,
+    RoutesHandle,
+};
 
-pub type HttpsClient<B> = Client<TimeoutConnector<HttpsConnector<HttpConnector>>, B>;
+pub type HttpsClient<B> = Retry<HyperClient<HttpsConnector<HttpConnector<Resolver>>, B>, Resuming>;
 
-/// A hyper client for HTTP and HTTPS, which trusts the system's certificates.
-pub fn client<B: http_body::Body<Data: Send> + Send>() -> HttpsClient<B> {
+/// A client for HTTP and HTTPS, which trusts the system's certificates.
+pub fn client<B>(layer: &RetryLayer<Resuming>) -> HttpsClient<B>
+where
+    B: http_body::Body<Data: Send> + Send + 'static,
+{
     let mut roots = rustls::RootCertStore::empty();
     roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-    let tls = tls().with_root_certificates(roots);
-    let mut tcp = HttpConnector::new();
-    tcp.enforce_http(false);
-    tcp.set_nodelay(true);
-    let connector = HttpsConnectorBuilder::new()
-        .with_tls_config(tls.with_no_client_auth())
-        .https_or_http()
-        .enable_all_versions()
-        .wrap_connector(tcp);
-    // It covers the handshake. A request that times out here was never sent, so even a POST is retried.
-    let mut connector = TimeoutConnector::new(connector);
-    connector.set_connect_timeout(Some(Duration::from_secs(5)));
-    Client::builder(TokioExecutor::new())
-        .pool_timer(TokioTimer::new())
-        .timer(TokioTimer::new())
-        // Pings end an HTTP/2 connection that has gone silent.
-        .http2_keep_alive_interval(Duration::from_secs(30))
-        .http2_keep_alive_timeout(Duration::from_secs(10))
-        .build(connector)
+    let tls = tls().with_root_certificates(roots).with_no_client_auth();
+    layer.hyper(move |_, mut tcp| {
+        tcp.enforce_http(false);
+        HttpsConnectorBuilder::new()
+            .with_tls_config(tls.clone())
+            .https_or_http()
+            .enable_all_versions()
+            .wrap_connector(tcp)
+    })
+}
+
+/// The value of curl's `--resolve`.
+#[derive(Clone)]
+pub struct Resolve(String, u16, Vec<IpAddr>);
+
+impl std::str::FromStr for Resolve {
+    type Err = BoxError;
+
+    fn from_str(text: &str) -> Result<Self, BoxError> {
+        let [host, port, addresses] = text.splitn(3, ':').collect::<Vec<_>>()[..] else {
+            return Err("expected HOST:PORT:ADDR[,ADDR]".into());
+        };
+        let addresses = addresses
+            .split(',')
+            .map(|ip| ip.trim().trim_matches(['[', ']']).parse());
+        Ok(Self(
+            host.trim().into(),
+            port.trim().parse()?,
+            addresses.collect::<Result<_, _>>()?,
+        ))
+    }
+}
+
+/// Gives a layer the addresses in `entries`, apart from those for the host of `url` at another port.
+pub fn resolve(handle: &RoutesHandle, entries: &[Resolve], url: &http::Uri) {
+    let usual_port = if url.scheme_str() == Some("https") {
+        443
+    } else {
+        80
+    };
+    for Resolve(host, port, addresses) in entries {
+        let is_own = url.host().is_some_and(|own| own.eq_ignore_ascii_case(host));
+        if !is_own || *port == url.port_u16().unwrap_or(usual_port) {
+            handle.set_addresses(host, addresses.iter().map(|ip| SocketAddr::new(*ip, 0)));
+        }
+    }
+}
+
+/// Ready at a SIGTERM that comes after this call.
+pub fn terminated() -> impl Future<Output = Option<()>> {
+    #[cfg(unix)]
+    {
+        let signal = tokio::signal::unix::signal(tokio::signal::unix::SignalKind::terminate());
+        async { signal.ok()?.recv().await }
+    }
+    #[cfg(not(unix))]
+    std::future::pending()
 }
 
 fn tls() -> rustls::ConfigBuilder<rustls::ClientConfig, rustls::WantsVerifier> {

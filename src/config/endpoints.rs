@@ -11,7 +11,7 @@ pub(crate) fn read(keys: &mut Keys<'_>) -> Result<Endpoints, BuildError> {
     let mut replicas = keys.take("replicas");
     let word = replicas.take_if(|setting| matches!(setting.value, Value::Text(_)));
     if let Some(word) = word.as_ref().filter(|word| word.word() != "dns") {
-        return Err(word.refuse("expected \"dns\", or a list in [brackets]"));
+        return Err(word.refuse("expected a list; put it in [brackets], or write \"dns\""));
     }
     let list = |list: Option<Setting<'_>>| list.map(|list| list.each(endpoint)).transpose();
     Ok(Endpoints {

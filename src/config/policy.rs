@@ -52,6 +52,7 @@ pub(crate) fn read(mut b: Builder, keys: &mut Keys<'_>) -> Result<Builder, Build
     b = keys.apply("buffer_responses", b, buffer, Builder::buffer_responses)?;
     b = keys.apply("hedge", b, |s| s.or_none(hedge), Builder::hedge)?;
     b = keys.apply("cooldown", b, Setting::flag, Builder::cooldown)?;
+    b = keys.apply("fail_fast", b, Setting::flag, Builder::fail_fast)?;
     b = keys.apply(
         "inner_layer_decides",
         b,

@@ -158,6 +158,29 @@ impl Pool {
         )
     }
 
+    /// One endpoint of each service.
+    pub(super) fn services(&self) -> impl Iterator<Item = Place> + Clone {
+        self.order[self.replicas - 1..]
+            .iter()
+            .map(|index| self.place(*index))
+    }
+
+    /// The indices of the replicas that observers were told are down, each with the time when they were.
+    pub(crate) fn avoided_replicas(&self) -> impl Iterator<Item = (usize, Instant)> {
+        let since = |index: &usize| {
+            let all = lock(&self.slots[*index].1.0);
+            Some((
+                *index,
+                all.iter().find_map(|(_, endpoint)| endpoint.told_down)?,
+            ))
+        };
+        // An only replica is its route's destination.
+        self.order[..self.replicas]
+            .iter()
+            .filter(|_| self.replicas > 1)
+            .filter_map(since)
+    }
+
     /// How each endpoint looks now. A random `draw` says which replica is listed first.
     pub(crate) fn candidates<'a>(
         &'a self,
@@ -253,9 +276,10 @@ impl Pool {
         let place = self.place(index);
         let (look, was_down) = self.with(place, origin, |endpoint| {
             let look = endpoint.look(now);
+            let since = look.is_down.then(|| endpoint.told_down.unwrap_or(now));
             (
                 look,
-                std::mem::replace(&mut endpoint.told_down, look.is_down),
+                std::mem::replace(&mut endpoint.told_down, since).is_some(),
             )
         });
         if look.is_down != was_down {

@@ -44,8 +44,8 @@ pub(super) struct EndpointHealth {
     /// How many first attempts have passed it by since one was sent, and how many probes have failed.
     passes: u32,
     probes: u32,
-    /// Whether observers were last told that it is down.
-    pub told_down: bool,
+    /// When observers were told that it is down, unless they have been told that it is back.
+    pub told_down: Option<Instant>,
 }
 
 /// What a choice between endpoints goes by.

@@ -6,8 +6,9 @@ use std::time::{Duration, Instant};
 
 use super::balance::{Pool, Slot, Tell};
 use super::key::{Account, Key};
-use super::message::{Admission, Ask, AskKind, Ending, Place, Sign};
-use super::state::Claim;
+use super::message::{Admission, Ask, AskKind, Ending, Label, Place, Sign};
+use super::outage::Outage;
+use super::state::{Claim, Destination};
 use super::table::Destinations;
 use super::tokens::Flight;
 use crate::policy::Budget;
@@ -18,9 +19,20 @@ pub(crate) struct Gate {
     table: Arc<Destinations>,
     budget: Option<Budget>,
     cooldown: bool,
+    /// With `fail_fast`, how long a destination is down before first attempts are refused.
+    pub fails_after: Option<Duration>,
     pub pool: Option<Arc<Pool>>,
     /// Sets the destinations of this budget apart, since two budgets cannot share their tokens.
     variant: Key,
+}
+
+/// Who hears what an ending changes.
+pub(crate) struct Witness<'a> {
+    /// Gives the name of the attempt's destination.
+    pub name: &'a dyn Fn() -> String,
+    pub of_endpoint: Tell<'a>,
+    /// Is told that the destination of this name is now down, or no longer is.
+    pub of_destination: &'a dyn Fn(&str, bool),
 }
 
 /// What one attempt holds of a destination, if anything. Dropping it gives back what has not been spent.
@@ -50,6 +62,7 @@ impl Gate {
             table: table.clone(),
             budget,
             cooldown,
+            fails_after: None,
             pool: None,
             variant,
         }
@@ -144,7 +157,7 @@ impl Gate {
         mut permit: Permit,
         mut ending: Ending,
         now: Instant,
-        tell: Tell<'_>,
+        witness: Witness<'_>,
     ) {
         let taken = permit
             .0
@@ -164,7 +177,7 @@ impl Gate {
                     now,
                 )
             });
-            pool.candidate(index.into(), account.origin, now, tell);
+            pool.candidate(index.into(), account.origin, now, witness.of_endpoint);
             if pool.destination(place, account.origin).1 && !is_tenants {
                 ending.hint = Duration::ZERO;
             }
@@ -172,12 +185,50 @@ impl Gate {
         let sets_pace = ending.sign == Sign::Throttled || !ending.hint.is_zero();
         let new = match (ending.sign, self.budget) {
             (Sign::Failed { .. } | Sign::Throttled, Some(budget)) => Some(budget),
+            (Sign::Failed { .. }, None) if self.fails_after.is_some() => Some(Budget::default()),
             _ if sets_pace && self.cooldown => Some(self.budget.unwrap_or_default()),
             _ => None,
         };
-        self.table.visit(self.key(account, place), new, now, |to| {
-            to.record(claim, ending, self.cooldown)
+        let change = self.table.visit(self.key(account, place), new, now, |to| {
+            let was_down = to.outage.is_some();
+            to.record(claim, ending, self.cooldown);
+            if new.is_some() && to.label.is_none() {
+                let (name, has_tenant) = ((witness.name)().into(), account.tenant.is_some());
+                to.label = Some(Label { name, has_tenant });
+            }
+            let is_down = to.outage.is_some();
+            (is_down != was_down).then(|| Some((to.label.clone()?, is_down)))?
         });
+        if let Some((label, is_down)) = change.flatten() {
+            (witness.of_destination)(&label.name, is_down);
+        }
+    }
+
+    /// Where a first attempt goes that would go to `place`, or `None` if it fails fast. It does so only
+    /// if every service is down, apart from those that are `unfit`, and none is due for a probe.
+    pub(crate) fn pass_breaker(
+        &self,
+        (account, place): (Account, Place),
+        unfit: &[u16],
+        now: Instant,
+    ) -> Option<Place> {
+        let Some(limit) = self.fails_after else {
+            return Some(place);
+        };
+        let with_outage = |place: &Place, test: &dyn Fn(&mut Outage) -> bool| {
+            let visit = |to: &mut Destination| to.outage.as_mut().is_some_and(test);
+            self.table
+                .visit(self.key(account, *place), None, now, visit)
+                == Some(true)
+        };
+        let pool = self.pool.iter().filter(|_| place.index.is_some());
+        let others = pool.flat_map(|pool| pool.services());
+        let others = others
+            .filter(|other| other.service != place.service && !unfit.contains(&other.service));
+        let mut all = std::iter::once(place).chain(others);
+        (all.clone()
+            .find(|place| !with_outage(place, &|outage| outage.has_lasted(limit, now))))
+        .or_else(|| all.find(|place| with_outage(place, &|outage| outage.takes_probe(now))))
     }
 
     /// Notes that a destination has new endpoints or addresses, by the `change` with this number.

@@ -9,6 +9,8 @@ pub(super) const FAILURES: u32 = 3;
 const FIRST_PAUSE: Duration = Duration::from_millis(200);
 const PAUSE_GROWTH: u32 = 4;
 pub(super) const LONGEST_PAUSE: Duration = Duration::from_secs(9);
+/// A failure this old says nothing of the present.
+pub(super) const MEMORY: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
 pub(super) struct Health {

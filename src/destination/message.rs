@@ -1,5 +1,6 @@
 //! What a request and a destination tell each other.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::key::Key;
@@ -117,6 +118,24 @@ pub(crate) enum Harm {
     Applied,
     /// Any request is held up or lost.
     Hangs,
+}
+
+/// What a destination is called in events and snapshots.
+#[derive(Clone)]
+pub(crate) struct Label {
+    pub name: Arc<str>,
+    pub has_tenant: bool,
+}
+
+/// What a snapshot shows of a destination.
+pub(crate) struct Summary {
+    pub label: Label,
+    pub down_since: Option<Instant>,
+    pub failing_since: Option<Instant>,
+    /// Since when it has had a pace, and the sends a second.
+    pub pace: Option<(Instant, f64)>,
+    pub tokens: f64,
+    pub waiters: usize,
 }
 
 impl Ending {

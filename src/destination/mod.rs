@@ -10,14 +10,16 @@ mod health;
 mod key;
 mod line;
 mod message;
+mod outage;
 mod pace;
 mod state;
 mod table;
 mod tokens;
+mod turns;
 
 pub(crate) use balance::{Candidate, FirstAsk, KnownEndpoints, Pool, Seat};
-pub(crate) use gate::{Gate, Permit};
+pub(crate) use gate::{Gate, Permit, Witness};
 pub(crate) use key::{Account, Key};
 pub(crate) use line::next_number;
-pub(crate) use message::{Admission, Ask, AskKind, Ending, Harm, Place, Sign, Waits};
+pub(crate) use message::{Admission, Ask, AskKind, Ending, Harm, Place, Sign, Summary, Waits};
 pub(crate) use table::Destinations;

@@ -28,8 +28,9 @@ const TURNS_LEFT: u32 = 3;
 pub(super) const TICK: Duration = Duration::from_millis(2);
 
 pub(super) struct Pace {
+    pub since: Instant,
     /// Sends a second, and the rate that was measured at the last cut. There is none in the slow start.
-    rate: f64,
+    pub rate: f64,
     measured: Option<f64>,
     cut_at: Instant,
     /// The sends since that cut, and after how many the measured rate is tried again.
@@ -50,6 +51,7 @@ pub(super) struct Pace {
 impl Pace {
     pub(super) fn new(now: Instant) -> Self {
         Self {
+            since: now,
             rate: FIRST_RATE,
             measured: None,
             cut_at: now,

@@ -7,6 +7,7 @@ use std::task::Waker;
 use std::time::Instant;
 
 use super::key::Key;
+use super::message::Summary;
 use super::state::Destination;
 use crate::policy::Budget;
 use crate::sync::{AtomicU32, Mutex, Ordering, lock};
@@ -99,18 +100,34 @@ impl Destinations {
         Some(result)
     }
 
-    /// Forgets the destinations that are blank, and then those worth least, to free a quarter of the room.
-    fn sweep(&self, locked: &mut Locked, now: Instant, wake: &mut Vec<Waker>) {
-        let mut ranked = Vec::with_capacity(locked.known.len());
+    pub(crate) fn summaries(&self, now: Instant) -> Vec<Summary> {
+        let (mut locked, mut wake) = (lock(&self.locked), Vec::new());
+        self.advance_all(&mut locked, now, &mut wake);
+        let summaries = locked
+            .known
+            .values()
+            .filter_map(|known| known.summary())
+            .collect();
+        drop(locked);
+        wake.into_iter().for_each(Waker::wake);
+        summaries
+    }
+
+    fn advance_all(&self, locked: &mut Locked, now: Instant, wake: &mut Vec<Waker>) {
         for (key, destination) in &mut locked.known {
             let before = weight(destination);
             destination.advance(now);
             self.recount(*key, before, weight(destination));
             wake.append(&mut destination.line.wake);
-            ranked.extend(
-                (destination.worth()).map(|worth| ((!destination.is_blank(), worth), *key)),
-            );
         }
+    }
+
+    /// Forgets the destinations that are blank, and then those worth least, to free a quarter of the room.
+    fn sweep(&self, locked: &mut Locked, now: Instant, wake: &mut Vec<Waker>) {
+        self.advance_all(locked, now, wake);
+        let mut ranked: Vec<_> = (locked.known.iter())
+            .filter_map(|(key, known)| Some(((!known.is_blank(), known.worth()?), *key)))
+            .collect();
         ranked.sort_unstable_by_key(|(rank, _)| *rank);
         let room = self.limit.div_ceil(4);
         let blank = ranked.partition_point(|((used, _), _)| !used);

@@ -90,14 +90,19 @@ impl Tokens {
             .filter(|_| needed <= self.budget.tokens)
     }
 
+    /// How many are not lent.
+    pub(super) fn free(&self) -> f64 {
+        self.balance - f64::from(self.lent)
+    }
+
     /// The share of the bucket's size that is free.
     pub(super) fn fullness(&self) -> f64 {
-        (self.balance + ROUNDING - f64::from(self.lent)) / f64::from(self.budget.tokens)
+        (self.free() + ROUNDING) / f64::from(self.budget.tokens)
     }
 
     /// Whether more than this share of the bucket is free, and not only by rounding.
     pub(super) fn is_above(&self, share: f64) -> bool {
-        self.balance - ROUNDING - f64::from(self.lent) > share * f64::from(self.budget.tokens)
+        self.free() - ROUNDING > share * f64::from(self.budget.tokens)
     }
 
     pub(super) fn lend(&mut self) {

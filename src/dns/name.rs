@@ -112,10 +112,10 @@ impl Name {
         has_failed: bool,
         now: Instant,
     ) {
-        let listed = peer.and_then(|peer| {
-            let same_ip = self.addresses.iter().filter(|at| at.ip() == peer.ip());
-            same_ip.copied().min_by_key(|at| *at != peer)
-        });
+        let is_peer = |at: &SocketAddr| {
+            peer.is_some_and(|peer| at.ip() == peer.ip() && [0, peer.port()].contains(&at.port()))
+        };
+        let listed = self.addresses.iter().copied().find(is_peer);
         let at = match dial {
             Some(Dial::First(at)) => listed.unwrap_or(at),
             // The shared client's requests may have been on their way since before the move.

@@ -60,8 +60,8 @@ impl<F, T> Later<F, T> {
             let own = &self.own;
             own.route.record(
                 (own.account, own.machine.place()),
-                permit,
-                ending,
+                (permit, ending),
+                &|| None,
                 own.route.now(),
             );
         }
@@ -133,8 +133,8 @@ where
                 if let Shortfall::Broke(_) = why {
                     (parts.own.route).record(
                         (account, place),
-                        permit.unwrap_or_default(),
-                        ending,
+                        (permit.unwrap_or_default(), ending),
+                        &|| parts.exchange.origin(),
                         now,
                     );
                 }

@@ -30,6 +30,11 @@ pub(crate) trait Exchange<Res, E> {
         Target::default()
     }
 
+    /// The `host:port` that it is addressed to, if that is its destination.
+    fn origin(&self) -> Option<String> {
+        None
+    }
+
     /// The endpoints that cannot take the request, each with its index and the cause.
     fn unfit(&self) -> &[(usize, String)] {
         &[]

@@ -10,7 +10,7 @@ use super::nesting::Inside;
 use super::retries::{Retries, Stage};
 use super::start::{More, Start};
 use super::steps::Loop;
-use crate::report::{BoxError, Error, Report, Verdict};
+use crate::report::{BoxError, Error, Report, StopReason, Verdict};
 use crate::time::{Sleep, SleepKind, after, earlier};
 
 pin_project! {
@@ -235,6 +235,7 @@ impl<F, T> Phase<F, T> {
                     place,
                     permit,
                     hedge_after,
+                    fails_fast,
                     ..
                 } = start.take();
                 let mut retries = Retries::new(
@@ -250,6 +251,9 @@ impl<F, T> Phase<F, T> {
                         hedge_after,
                     );
                     (retries.machine).on_first_sent(watch.began.is_some(), hedge_after);
+                }
+                if fails_fast {
+                    retries.machine.on_abort(now, StopReason::FailedFast);
                 }
                 *self = Self::Retries(retries);
                 self.retries(exchange, start, None, now)

@@ -3,18 +3,52 @@
 use std::time::Instant;
 
 use super::route::Route;
-use crate::destination::{Account, Ending, Key, Permit, Place};
+use crate::destination::{Account, Ending, Key, Permit, Place, Witness};
 use crate::report::{Answer, Attempt, Event, EventKind, Report, Scoped, Target};
 
 impl Route {
+    /// Counts an attempt that has ended. `origin` gives its request's host and port, if it has a host.
     pub(super) fn record(
         &self,
         at: (Account, Place),
-        permit: Permit,
-        ending: Ending,
+        (permit, ending): (Permit, Ending),
+        origin: &dyn Fn() -> Option<String>,
         now: Instant,
     ) {
-        self.gate.record(at, permit, ending, now, &self.teller());
+        let of_destination = |name: &str, is_down| {
+            let kind = [EventKind::DestinationUp, EventKind::DestinationDown][usize::from(is_down)];
+            self.emit(Target::default(), kind(name));
+        };
+        let witness = Witness {
+            name: &|| self.destination_name(at.1, origin),
+            of_endpoint: &self.teller(),
+            of_destination: &of_destination,
+        };
+        self.gate.record(at, permit, ending, now, witness);
+    }
+
+    /// What snapshots, events and pauses call the destination of `place`.
+    pub(super) fn destination_name(
+        &self,
+        place: Place,
+        origin: &dyn Fn() -> Option<String>,
+    ) -> String {
+        let fallback = place
+            .index
+            .filter(|_| place.service > 0)
+            .and_then(|at| self.name_of(at.into()));
+        (fallback.map(str::to_owned).or_else(origin)).unwrap_or_else(|| self.name.to_string())
+    }
+
+    /// The replicas that first attempts avoid, each with the time when that began.
+    pub(crate) fn avoided_replicas(&self) -> Vec<(String, Instant)> {
+        let avoided = self
+            .gate
+            .pool
+            .iter()
+            .flat_map(|pool| pool.avoided_replicas());
+        let named = |(index, since)| Some((self.name_of(index)?.to_owned(), since));
+        avoided.filter_map(named).collect()
     }
 
     #[inline(always)]

@@ -2,6 +2,7 @@
 
 use std::pin::Pin;
 use std::sync::Arc;
+use std::task::Waker;
 use std::time::Instant;
 
 use super::exchange::{Exchange, Received};
@@ -115,6 +116,17 @@ impl<F, T> Retries<F, T> {
         (self.account, self.machine.place())
     }
 
+    /// Has a pause wake the request.
+    pub(super) fn watch_pauses(&self, waker: &Waker) {
+        (self.route.shared.pauses).watch(std::ptr::from_ref(self).addr(), waker);
+    }
+
+    /// Whether retries are paused at `place`. The default place stands for the whole request.
+    pub(super) fn is_paused<Res, E>(&self, exchange: &impl Exchange<Res, E>, place: Place) -> bool {
+        let name = || self.route.destination_name(place, &|| exchange.origin());
+        self.route.shared.pauses.holds(name)
+    }
+
     /// Makes the next attempt a running one.
     pub(super) fn begin(&mut self, stage: Stage<F, T>, inside: Inside, scope: Option<Scoped>) {
         self.running.reserve_exact(1);
@@ -137,7 +149,8 @@ impl<F, T> Retries<F, T> {
                 (self.account, self.machine.place_of(running.number)),
             );
             if self.machine.on_dropped(now, running.number) {
-                (self.route).record(at, running.permit, Ending::new(Sign::Overtaken, None), now);
+                let ended = (running.permit, Ending::new(Sign::Overtaken, None));
+                self.route.record(at, ended, &|| None, now);
             }
             self.tell_ended(running.number, running.scope, target);
         }
@@ -167,6 +180,7 @@ impl<F, T> Retries<F, T> {
 
 impl<F, T> Drop for Retries<F, T> {
     fn drop(&mut self) {
+        (self.route.shared.pauses).unwatch(std::ptr::from_ref(self).addr());
         self.drop_attempts(Target::default());
         if !self.told_finished {
             self.route.emit(Target::default(), EventKind::Cancelled);

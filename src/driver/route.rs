@@ -2,6 +2,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::latency::Latency;
+use super::pause::Pauses;
 use crate::destination::{Destinations, Gate, KnownEndpoints, Pool};
 use crate::policy::{Hedge, Policy, Settings};
 use crate::report::{EndpointNames, Interest, Observer};
@@ -13,7 +14,8 @@ use crate::time::{Clock, Random};
 pub(crate) struct Shared {
     pub clock: Arc<dyn Clock>,
     pub random: Arc<Random>,
-    destinations: Arc<Destinations>,
+    pub destinations: Arc<Destinations>,
+    pub pauses: Arc<Pauses>,
     pub endpoints: Arc<KnownEndpoints>,
 }
 
@@ -21,13 +23,14 @@ impl Shared {
     /// The most destinations in trouble that a layer remembers.
     const DESTINATIONS: usize = 8192;
 
-    pub(crate) fn new(clock: impl Clock, random: Arc<Random>) -> Self {
+    pub(crate) fn new(clock: impl Clock, random: Arc<Random>, pauses: Arc<Pauses>) -> Self {
         let clock: Arc<dyn Clock> = Arc::new(clock);
         let destinations = Arc::new(Destinations::new(Self::DESTINATIONS, clock.clone()));
         Self {
             clock,
             random,
             destinations,
+            pauses,
             endpoints: Arc::default(),
         }
     }
@@ -69,8 +72,10 @@ impl Route {
         let latency = percentile(&policy).map(|percentile| Arc::new(Latency::new(percentile)));
         let interests = observers.iter().map(|observer| observer.interest());
         let interests = interests.chain(latency.as_ref().map(|_| Interest::TIMED));
+        let mut gate = Gate::new(&shared.destinations, settings.budget, settings.cooldown);
+        gate.fails_after = settings.fail_fast.then_some(settings.ride_out);
         Self {
-            gate: Gate::new(&shared.destinations, settings.budget, settings.cooldown),
+            gate,
             interest: interests.reduce(Interest::and),
             is_timed: interrupts || settings.cooldown || settings.deadline.is_some(),
             override_latencies: Mutex::default(),

@@ -21,6 +21,7 @@ pub(super) struct More {
     pub permit: Permit,
     /// The delay of its hedge, if it is a probe that may hang.
     pub hedge_after: Option<Duration>,
+    pub fails_fast: bool,
 }
 
 impl Start {
@@ -79,7 +80,7 @@ impl Route {
                 true,
             );
         }
-        self.start_at(account, More::default(), can_wait, true)
+        self.start_at((account, &[]), More::default(), can_wait, true)
     }
 
     /// The same for a request to the route's endpoints, of which those that are `unfit` cannot take it.
@@ -90,11 +91,10 @@ impl Route {
         unfit: &[(usize, String)],
     ) -> (Start, bool) {
         let mut more = More::default();
+        let service =
+            |(index, _): &(usize, _)| Some(self.gate.pool.as_ref()?.place(*index).service);
+        let unfit: Vec<_> = unfit.iter().filter_map(service).collect();
         if let Some(pool) = &self.gate.pool {
-            let unfit: Vec<_> = unfit
-                .iter()
-                .map(|(index, _)| pool.place(*index).service)
-                .collect();
             let hedgeable = facts.hedgeable && self.settings().max_attempts > 1;
             let (origin, repeatable, draw) =
                 (account.origin, facts.repeatable, (self.shared.random)());
@@ -108,28 +108,40 @@ impl Route {
             let (place, hedge_after) = pool.choose_first(&ask, self.now(), &self.teller());
             (more.place, more.hedge_after) = (place, hedge_after.filter(|_| hedgeable));
         }
-        self.start_at(account, more, facts.cannot_resend.is_none(), !facts.uploads)
+        self.start_at(
+            (account, &unfit),
+            more,
+            facts.cannot_resend.is_none(),
+            !facts.uploads,
+        )
     }
 
     #[inline(never)]
     fn start_at(
         &self,
-        account: Account,
+        (account, unfit): (Account, &[u16]),
         mut more: More,
         can_wait: bool,
         is_timed: bool,
     ) -> (Start, bool) {
+        if self.gate.fails_after.is_some() {
+            let place = (self.gate).pass_breaker((account, more.place), unfit, self.now());
+            (more.place, more.fails_fast) = (place.unwrap_or(more.place), place.is_none());
+        }
         let (to, is_watched) = (
             (account, more.place),
             self.gate.watches(account, more.place),
         );
-        let goes = self.has_time() && !(self.settings().cooldown && can_wait && is_watched);
+        let waits = self.settings().cooldown && can_wait && is_watched;
+        let goes = self.has_time() && !waits && !more.fails_fast;
         if goes && (is_watched || more.place.index.is_some()) {
             self.gate.send(to, &mut more.permit, is_timed, self.now());
         }
         more.tenant = account.tenant;
-        let is_needed =
-            more.tenant.is_some() || more.place.index.is_some() || !more.permit.is_empty();
+        let is_needed = more.tenant.is_some()
+            || more.place.index.is_some()
+            || !more.permit.is_empty()
+            || more.fails_fast;
         (
             Start {
                 origin: account.origin,
@@ -162,8 +174,8 @@ impl Route {
         let More { place, permit, .. } = start.take();
         self.record(
             (start.account(), place),
-            permit,
-            Ending::new(Sign::Succeeded, began),
+            (permit, Ending::new(Sign::Succeeded, began)),
+            &|| None,
             self.now(),
         );
     }

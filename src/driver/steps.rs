@@ -47,8 +47,13 @@ where
     pub(super) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Abort> {
         self.drain(cx);
         self.poll_attempts(cx);
+        self.own.watch_pauses(cx.waker());
         let mut cause = None;
         loop {
+            if self.own.machine.is_pausable() && self.own.is_paused(self.exchange, Place::default())
+            {
+                self.own.machine.on_paused(self.now);
+            }
             let step = match self.own.machine.poll(self.now) {
                 Action::Stop(reason) => return Poll::Ready((reason, cause)),
                 step => step,
@@ -92,7 +97,10 @@ where
                 let refusal = |ask| own.route.gate.refusal(to, ask, self.now);
                 let mut facts = self.exchange.facts();
                 let has_failed = self.service.is_none().then_some(StopReason::NotReady);
-                facts.cannot_resend = facts.cannot_resend.or(has_failed);
+                let paused = own
+                    .is_paused(self.exchange, Place::default())
+                    .then_some(StopReason::Paused);
+                facts.cannot_resend = facts.cannot_resend.or(has_failed).or(paused);
                 let delay =
                     (own.machine).decide(self.now, &facts, refusal, (own.route.shared.random)());
                 self.announce(delay);
@@ -104,9 +112,9 @@ where
             }
             Action::Admit => {
                 let (to, ask) = (own.choose(self.exchange, self.now), own.machine.ask());
-                let hindrance = own
-                    .machine
-                    .hindrance(self.now)
+                let is_paused = to.1.service > 0 && own.is_paused(self.exchange, to.1);
+                let hindrance = (is_paused.then_some(Admission::Refused(StopReason::Paused)))
+                    .or_else(|| own.machine.hindrance(self.now))
                     .inspect(|_| own.permit = Permit::default());
                 let admission = hindrance.unwrap_or_else(|| {
                     (own.route.gate).admit(to, ask, &mut own.permit, cx.waker(), self.now)
@@ -114,7 +122,13 @@ where
                 let queued = own.machine.on_admission(self.now, admission);
                 own.tell_queued(queued, self.exchange.target());
                 if queued {
-                    return Poll::Pending;
+                    // A first attempt is pausable only from here on.
+                    let is_paused = own.is_paused(self.exchange, Place::default());
+                    return if is_paused {
+                        Poll::Ready(Ok(()))
+                    } else {
+                        Poll::Pending
+                    };
                 } else if admission != Admission::Granted {
                     own.permit = Permit::default();
                 } else if ask.kind == AskKind::Hedge {
@@ -220,7 +234,8 @@ where
                 **trial = Some((running.permit, ending));
             }
             _ => {
-                (self.own.route).record((self.own.account, place), running.permit, ending, self.now)
+                let (at, origin) = ((self.own.account, place), || self.exchange.origin());
+                (self.own.route).record(at, (running.permit, ending), &origin, self.now)
             }
         }
         (self.own).tell_ended(number, running.scope, self.exchange.target());

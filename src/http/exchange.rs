@@ -72,6 +72,13 @@ impl<B, P, W, Res: ClientTypes<B>, E> Exchange<Res, E> for HttpExchange<B, P, W>
         (self.request.head.method(), self.request.head.host())
     }
 
+    fn origin(&self) -> Option<String> {
+        self.request
+            .head
+            .origin()
+            .filter(|_| self.request.inner != Inner::Handlers)
+    }
+
     fn unfit(&self) -> &[(usize, String)] {
         self.request
             .extras

@@ -1,12 +1,14 @@
 //! Counters through the `metrics` facade. Every label comes from a bounded set.
 
-use std::sync::Arc;
+use std::collections::BTreeSet;
+use std::sync::{Arc, Mutex};
 
 use metrics::{Key, Label, Level, Metadata, SharedString, counter, gauge, histogram};
 
 use crate::report::{
     Event, EventKind, Interest, Observer, Report, Role, Scoped, StopReason, Verdict,
 };
+use crate::sync::lock;
 
 const ATTEMPTS: &str = "tower_reprise.attempts";
 const RETRIES: &str = "tower_reprise.retries";
@@ -17,8 +19,30 @@ const RESUMES: &str = "tower_reprise.resumes";
 const BODY_FAILURES: &str = "tower_reprise.body_failures";
 const ENDPOINT_ATTEMPTS: &str = "tower_reprise.endpoint_attempts";
 const ENDPOINT_CHANGES: &str = "tower_reprise.endpoint_changes";
+const DOWN: &str = "tower_reprise.destinations_down";
+const DESTINATION_CHANGES: &str = "tower_reprise.destination_changes";
 const HEDGES_STARTED: &str = "tower_reprise.hedges_started";
 const HEDGES_WON: &str = "tower_reprise.hedges_won";
+
+/// Requests and DNS choose the names of hosts, so only the first ones that a process meets become labels.
+struct HostLabels(Mutex<BTreeSet<Arc<str>>>);
+
+static ENDPOINTS: HostLabels = HostLabels(Mutex::new(BTreeSet::new()));
+static DESTINATIONS: HostLabels = HostLabels(Mutex::new(BTreeSet::new()));
+
+impl HostLabels {
+    const MOST: usize = 1000;
+
+    fn label(&self, name: &str) -> SharedString {
+        let mut known = lock(&self.0);
+        if known.len() < Self::MOST && !known.contains(name) {
+            known.insert(name.into());
+        }
+        known
+            .get(name)
+            .map_or("other".into(), |name| name.clone().into())
+    }
+}
 
 pub(crate) struct Metrics {
     route: SharedString,
@@ -48,7 +72,7 @@ impl Metrics {
         label: &'static str,
         value: &'static str,
     ) {
-        if let Some(endpoint) = event.endpoint().map(str::to_owned) {
+        if let Some(endpoint) = event.endpoint().map(|name| ENDPOINTS.label(name)) {
             counter!(name, "route" => self.route.clone(), "endpoint" => endpoint, label => value)
                 .increment(1);
         }
@@ -88,6 +112,8 @@ impl Observer for Metrics {
                 self.count_at(event, ENDPOINT_CHANGES, "state", "avoided")
             }
             EventKind::EndpointBack(_) => self.count_at(event, ENDPOINT_CHANGES, "state", "back"),
+            EventKind::DestinationDown(name) => count_change(name, "down", 1.0),
+            EventKind::DestinationUp(name) => count_change(name, "up", -1.0),
             EventKind::Finished(report) => self.finished(report),
             EventKind::Resent { attempt, .. } if attempt.role == Role::Hedge => {
                 counter!(HEDGES_STARTED, "route" => route()).increment(1);
@@ -114,4 +140,11 @@ impl Observer for Metrics {
 fn increment(key: &Key) {
     static METADATA: Metadata<'_> = Metadata::new(module_path!(), Level::INFO, None);
     metrics::with_recorder(|recorder| recorder.register_counter(key, &METADATA)).increment(1);
+}
+
+/// Routes share their destinations, so these have no route's label.
+fn count_change(name: &str, state: &'static str, step: f64) {
+    let name = DESTINATIONS.label(name);
+    gauge!(DOWN, "destination" => name.clone()).increment(step);
+    counter!(DESTINATION_CHANGES, "destination" => name, "state" => state).increment(1);
 }

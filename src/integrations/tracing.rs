@@ -45,7 +45,7 @@ impl Observer for Tracing {
                 let delay = delay.as_secs_f64();
                 log!(INFO, event, Some(attempt), delay, "retrying");
             }
-            EventKind::Queued => log!(DEBUG, event, none, "waiting for a token"),
+            EventKind::Queued => log!(DEBUG, event, none, "waiting in line"),
             EventKind::Cancelled => log!(DEBUG, event, none, "cancelled by the caller"),
             EventKind::Finished(report) => finished(event, report),
             EventKind::Resumed { attempt, delivered } => {
@@ -61,6 +61,12 @@ impl Observer for Tracing {
                     stop_reason,
                     "the body failed: {report}"
                 );
+            }
+            EventKind::DestinationDown(destination) => {
+                log!(WARN, event, none, destination, "a destination is down")
+            }
+            EventKind::DestinationUp(destination) => {
+                log!(INFO, event, none, destination, "a destination is back")
             }
             EventKind::EndpointAvoided(_) => log!(WARN, event, none, "avoiding an endpoint"),
             EventKind::EndpointBack(_) => log!(INFO, event, none, "an endpoint is back"),

@@ -3,22 +3,32 @@ use std::sync::{Arc, Weak};
 
 use arc_swap::ArcSwap;
 
-use super::table::Table;
+use super::snapshot;
+use super::table::{LayerSettings, Table};
+use crate::dns::GivenAddresses;
+use crate::driver::Pauses;
+use crate::report::DestinationStatus;
 use crate::routes::Routes;
 use crate::sync::{Mutex, lock};
 
-/// Replaces a layer's routes while traffic flows. From
+/// Steers a layer and shows its state while traffic flows. From
 /// [`RetryLayer::handle`](crate::RetryLayer::handle).
 #[derive(Clone)]
 pub struct RoutesHandle {
     /// One table for each set of the layer's own settings that is in use.
     tables: Arc<Mutex<Vec<Weak<ArcSwap<Table>>>>>,
+    /// Requests in flight use these, and may outlive every table.
+    pauses: Arc<Pauses>,
+    given: Arc<GivenAddresses>,
 }
 
 impl RoutesHandle {
-    pub(super) fn new() -> Self {
-        let tables = Arc::default();
-        Self { tables }
+    pub(super) fn new(settings: &LayerSettings) -> Self {
+        Self {
+            tables: Arc::default(),
+            pauses: settings.shared.pauses.clone(),
+            given: settings.http.given.clone(),
+        }
     }
 
     /// New requests use `routes`. Those in flight keep their policy, and budgets keep their tokens.
@@ -35,15 +45,40 @@ impl RoutesHandle {
     /// Kubernetes or Consul. With none, the host is down. An address's port counts only if it is not zero
     /// and the request's URL has none.
     pub fn set_addresses(&self, host: &str, addresses: impl IntoIterator<Item = SocketAddr>) {
-        if let Some(table) = self.tables().first() {
-            (table.settings.http.given).set(host, addresses.into_iter().collect());
-        }
+        self.given.set(host, addresses.into_iter().collect());
     }
 
-    fn tables(&self) -> Vec<Arc<Table>> {
-        let tables = lock(&self.tables);
-        let live = tables.iter().filter_map(Weak::upgrade);
-        live.map(|live| live.load_full()).collect()
+    /// The destinations that are in trouble or paced, by name. The others are not listed.
+    pub fn snapshot(&self) -> Vec<DestinationStatus> {
+        let live: Vec<_> = lock(&self.tables)
+            .iter()
+            .filter_map(Weak::upgrade)
+            .collect();
+        snapshot::of(&Vec::from_iter(live.iter().map(|live| live.load_full())))
+    }
+
+    /// Stops all retries, hedges and resumes until [`resume`](Self::resume). Requests that are waiting
+    /// return their last result at once. Attempts in flight go on, and first attempts are still sent.
+    pub fn pause(&self) {
+        self.pauses.change(|paused| paused.all = true);
+    }
+
+    /// Like [`pause`](Self::pause), for one host or for one name from a [`snapshot`](Self::snapshot).
+    pub fn pause_host(&self, host: &str) {
+        self.pauses
+            .change(|paused| _ = paused.hosts.insert(host.trim().to_ascii_lowercase()));
+    }
+
+    /// Ends every pause.
+    pub fn resume(&self) {
+        self.pauses
+            .change(|paused| (paused.all, paused.hosts) = Default::default());
+    }
+
+    /// Ends the pause that [`pause_host`](Self::pause_host) began for this `host`.
+    pub fn resume_host(&self, host: &str) {
+        self.pauses
+            .change(|paused| _ = paused.hosts.remove(&host.trim().to_ascii_lowercase()));
     }
 
     /// Adds a table. It is made under the lock, so that it cannot miss a replacement.

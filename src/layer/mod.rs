@@ -6,6 +6,7 @@ mod handle;
 mod overrides;
 mod retry_layer;
 mod service;
+mod snapshot;
 mod table;
 mod typed;
 

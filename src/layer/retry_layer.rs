@@ -95,7 +95,9 @@ impl<P> RetryLayer<P> {
     /// Takes time from `clock` in place of tokio's. The budget starts afresh.
     #[must_use]
     pub fn with_clock(self, clock: impl Clock) -> Self {
-        self.change(|s| s.shared = Shared::new(clock, s.shared.random.clone()))
+        self.change(|s| {
+            s.shared = Shared::new(clock, s.shared.random.clone(), s.shared.pauses.clone())
+        })
     }
 
     /// Takes jitter from `draw`, which gives numbers from 0 to 1; 1 is the longest delay.
@@ -164,14 +166,14 @@ impl<P> RetryLayer<P> {
         (self.clone()).with_protocol(|_| Plain::new(classifier, true))
     }
 
-    /// A handle that replaces the routes of this layer, its services, and every layer that was
+    /// A handle that replaces the routes, pauses the retries and shows the state of this layer, its services, and every layer that was
     /// made from the same constructor call by `clone` or a setting such as `with_seed`.
     pub fn handle(&self) -> RoutesHandle {
         self.family.clone()
     }
 
     pub(crate) fn bind(routes: Routes, settings: LayerSettings, protocol: P) -> Self {
-        let family = RoutesHandle::new();
+        let family = RoutesHandle::new(&settings);
         let live = family.join(|| Table::new(routes, settings));
         Self {
             live,

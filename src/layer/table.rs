@@ -59,6 +59,15 @@ impl Table {
         }
     }
 
+    /// The routes that have endpoints, each with those of the moment.
+    pub(super) fn with_endpoints(&self) -> impl Iterator<Item = Arc<Route>> {
+        let with_endpoints = self
+            .bound
+            .iter()
+            .filter(|(route, _)| route.roster.is_some());
+        with_endpoints.map(|(route, _)| route.latest_core())
+    }
+
     /// The route, destination and own settings of a request that is not HTTP.
     #[inline]
     pub(super) fn default<'a>(

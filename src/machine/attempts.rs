@@ -272,6 +272,17 @@ impl Attempts {
         self.kept == number
     }
 
+    /// Takes back the part of a backoff that was not waited.
+    pub(super) fn shorten_wait(&mut self, left: Duration) {
+        if let Some(wait) = self
+            .records
+            .last_mut()
+            .and_then(|last| last.attempt.wait.as_mut())
+        {
+            *wait = wait.saturating_sub(left);
+        }
+    }
+
     pub(super) fn add_wait(&mut self, wait: Duration) {
         let total = match self.records.last_mut() {
             Some(last) => last.attempt.wait.get_or_insert_default(),

@@ -179,6 +179,24 @@ impl Machine {
         };
     }
 
+    /// Whether a pause would call off the next attempt. A first attempt is called off only if it waits.
+    pub(crate) fn is_pausable(&self) -> bool {
+        match self.next {
+            Next::None | Next::CallOff | Next::Decide | Next::Stop(_) => false,
+            Next::Queued { .. } => true,
+            _ => self.attempts.next_role() != Role::First,
+        }
+    }
+
+    pub(crate) fn on_paused(&mut self, now: Instant) {
+        if let (Next::Wait(due), false) = (self.next, self.attempts.next_role() == Role::Hedge) {
+            self.attempts
+                .shorten_wait(due.saturating_duration_since(now));
+        }
+        self.attempts.veto.get_or_insert(StopReason::Paused);
+        self.on_abort(now, StopReason::Paused);
+    }
+
     /// A hedge to another endpoint may be the only way out of a hang, so it does not give up at the
     /// first refusal.
     fn next_hedge(&self, now: Instant) -> Next {

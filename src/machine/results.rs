@@ -69,7 +69,13 @@ impl Machine {
         };
         match result.answer {
             _ if result.verdict == Verdict::Success => Sign::Succeeded,
-            _ if result.cut_off && self.is_past_callers_limit(now) => Sign::Nothing,
+            // One caller's haste is no failure, but a circuit breaker must learn of a hang.
+            _ if result.cut_off
+                && self.is_past_callers_limit(now)
+                && !self.policy.settings().fail_fast =>
+            {
+                Sign::Nothing
+            }
             Answer::Error(ErrorKind::Request) => Sign::Nothing,
             _ if result.throttled => Sign::Throttled,
             answer if result.healthy && result.elsewhere.is_none() && answer.blames_server() => {

@@ -48,6 +48,7 @@ pub(crate) struct Settings {
     pub hedge: Option<Hedge>,
     pub budget: Option<Budget>,
     pub cooldown: bool,
+    pub fail_fast: bool,
     pub inner_layer_decides: bool,
     pub statuses: Statuses,
     pub not_applied: Statuses,
@@ -108,6 +109,7 @@ impl Default for Settings {
             hedge: None,
             budget: Some(Budget::default()),
             cooldown: false,
+            fail_fast: false,
             inner_layer_decides: true,
             statuses: Statuses::new((500..=599).chain([429])).unwrap_or_default(),
             not_applied: Statuses::default(),
@@ -254,6 +256,14 @@ impl PolicyBuilder {
     /// allows, and while it is down. Turn it on for a batch. Default off.
     pub fn cooldown(mut self, shared: bool) -> Self {
         self.settings.cooldown = shared;
+        self
+    }
+
+    /// Whether first attempts are refused once their destination has been down for
+    /// [`ride_out`](Self::ride_out), apart from one probe a second. This is a circuit breaker. To notice a
+    /// hang it needs a timeout, such as [`attempt_timeout`](Self::attempt_timeout). Default off.
+    pub fn fail_fast(mut self, fail_fast: bool) -> Self {
+        self.settings.fail_fast = fail_fast;
         self
     }
 

@@ -48,7 +48,7 @@ impl Policy {
         &self.0
     }
 
-    /// One attempt. Requests are not copied or recorded.
+    /// One attempt. Request bodies are not recorded.
     pub fn never() -> Self {
         Self(Arc::new(Self::builder().max_attempts(1).settings.resolve()))
     }

@@ -16,7 +16,7 @@ pub struct Event<'a> {
 
 impl<'a> Event<'a> {
     /// The HTTP method, or `_OTHER` for one that no standard names. `None` when the request has
-    /// not been kept or has succeeded at once.
+    /// succeeded at once, and for an event that concerns no one request.
     pub fn method(&self) -> Option<&'a str> {
         self.target.0
     }
@@ -37,7 +37,7 @@ impl<'a> Event<'a> {
             Finished(report) | BodyFailed(report) => report.decisive()?,
             EndpointAvoided(name) | EndpointBack(name) => return Some(name),
             EndpointSkipped { endpoint, .. } => return Some(endpoint),
-            Queued | Dequeued | Cancelled => return None,
+            Queued | Dequeued | Cancelled | DestinationDown(_) | DestinationUp(_) => return None,
         };
         attempt.endpoint_in(self.endpoints)
     }
@@ -65,9 +65,9 @@ pub enum EventKind<'a> {
         /// How long the wait is.
         delay: Duration,
     },
-    /// A retry began to wait for a token.
+    /// An attempt began to wait in its destination's line.
     Queued,
-    /// It stopped waiting, with or without one.
+    /// It stopped waiting, because its turn had come or it gave up.
     Dequeued,
     /// The request has its result. The events of a response's body come after this one.
     Finished(&'a Report),
@@ -80,6 +80,11 @@ pub enum EventKind<'a> {
     },
     /// A response's body has failed for good.
     BodyFailed(&'a Report),
+    /// The destination of this name, as a [snapshot](crate::RoutesHandle::snapshot) gives it, has failed
+    /// for a second or more and has answered nobody.
+    DestinationDown(&'a str),
+    /// It has answered again.
+    DestinationUp(&'a str),
     /// First attempts now avoid this endpoint, because it fails or hangs.
     EndpointAvoided(&'a str),
     /// It has answered, and gets its share again.

@@ -6,6 +6,7 @@ mod event;
 mod request;
 #[cfg(feature = "serde")]
 mod serialize;
+mod status;
 mod stop;
 mod typed_error;
 mod verdict;
@@ -18,6 +19,7 @@ pub use event::{Event, EventKind};
 pub(crate) use event::{Interest, Observer, Scope, Scoped, Target};
 pub use request::Report;
 pub(crate) use request::Sums;
+pub use status::{DestinationState, DestinationStatus};
 pub(crate) use stop::Protocol;
 pub use stop::{Outcome, StopReason};
 pub use typed_error::TypedError;

@@ -175,7 +175,9 @@ impl Report {
         match self.stop {
             Succeeded | Permanent | BodyFailed | Unreported => false,
             NotResumable | Changed | BadRange => false,
-            BudgetEmpty | DestinationDown | TooManyWaiting | RateLimited => true,
+            BudgetEmpty | DestinationDown | TooManyWaiting | RateLimited | FailedFast | Paused => {
+                true
+            }
             HintTooLong | ServerRefused | Unsafe | InnerLayer => true,
             CallerDeadline if self.hint.is_some() => true,
             Deadline | TotalTimeout | CallerDeadline if !self.total_wait().is_zero() => true,

@@ -7,6 +7,7 @@ use serde::ser::{Serialize, SerializeStruct, Serializer};
 
 use super::attempt::{Answer, Attempt};
 use super::request::Report;
+use super::status::DestinationStatus;
 use super::stop::Outcome;
 use super::verdict::Verdict;
 
@@ -77,5 +78,21 @@ impl Serialize for NamedAttempt<'_> {
 impl Serialize for Outcome {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.serialize_str(self.as_str())
+    }
+}
+
+/// `since` is in seconds since 1970.
+impl Serialize for DestinationStatus {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let since = self.since.duration_since(std::time::UNIX_EPOCH);
+        let mut out = serializer.serialize_struct("DestinationStatus", 7)?;
+        out.serialize_field("name", &self.name)?;
+        out.serialize_field("has_budget_key", &self.has_budget_key)?;
+        out.serialize_field("state", self.state.as_str())?;
+        out.serialize_field("since", &seconds(since.unwrap_or_default()))?;
+        out.serialize_field("tokens", &self.tokens)?;
+        out.serialize_field("pace", &self.pace)?;
+        out.serialize_field("waiters", &self.waiters)?;
+        out.end()
     }
 }

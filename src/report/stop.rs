@@ -49,6 +49,11 @@ stop_reasons! {
     RateLimited = "rate_limited":
         "the destination's rate limit left no turn for a retry before the deadline; raise `deadline`, \
          and for a batch turn on `cooldown`",
+    FailedFast = "failed_fast":
+        "the destination has been down for longer than `ride_out`, so `fail_fast` did not send the \
+         request; a probe goes each second, and requests flow again once one is answered",
+    Paused = "paused":
+        "retries have been paused through the layer's handle; they go on after its `resume`",
     TooManyWaiting = "too_many_waiting":
         "too many retries are already waiting for this destination; raise the `budget`'s \
          `max_waiters`",

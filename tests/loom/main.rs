@@ -31,7 +31,7 @@ use std::time::{Duration, Instant};
 
 use destination::{
     Account, Admission, Ask, AskKind, Destinations, Ending, Gate, Harm, Key, Permit, Place, Sign,
-    Waits,
+    Waits, Witness,
 };
 use loom::sync::Notify;
 use loom::thread::{JoinHandle, spawn};
@@ -125,7 +125,11 @@ impl Host {
             permit,
             Ending::new(sign, None),
             self.now,
-            &|_, _| {},
+            Witness {
+                name: &String::new,
+                of_endpoint: &|_, _| {},
+                of_destination: &|_, _| {},
+            },
         );
     }
 

@@ -78,9 +78,8 @@ impl<B> KeptRequest<B> {
             let left = until.saturating_duration_since(route.core.now());
             grpc::limit(request.headers_mut(), left);
         }
-        if route.core.resends || grpc || route.examines {
-            kept.head = Head::copy(request);
-        }
+        // Even a request that is sent once names its destination if it fails.
+        kept.head = Head::copy(request);
 
         // What follows is for the first attempt alone, so it is not in the copy.
         let own = kept

@@ -7,10 +7,11 @@ use std::cell::Cell;
 
 use bytes::Bytes;
 use http::request::Parts;
-use http::uri::{self, Authority, PathAndQuery};
+use http::uri::{self, Authority, PathAndQuery, Scheme};
 use http::{Extensions, HeaderMap, HeaderName, HeaderValue, Method, Request, Uri, Version};
 
 use super::packed_headers::{self, Pair, Pairs};
+use crate::http::endpoint_url::port;
 
 /// Buffers kept on each thread, and the largest that is kept.
 const SPARE_BUFFERS: u8 = 64;
@@ -121,6 +122,13 @@ impl Head {
 
     pub(crate) fn host(&self) -> Option<&str> {
         self.authority().map(host_of)
+    }
+
+    /// The host in lower case, and the port that the URI names or implies.
+    pub(crate) fn origin(&self) -> Option<String> {
+        let (authority, scheme) = (self.authority()?.parse().ok()?, self.pairs().next()?.name);
+        let port = port(&scheme.try_into().unwrap_or(Scheme::HTTP), &authority);
+        Some(format!("{}:{port}", authority.host().to_ascii_lowercase()))
     }
 }
 

@@ -143,6 +143,22 @@ async fn no_post_runs_twice_through_reqwest() {
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 4)]
+async fn no_post_runs_twice_through_a_reqwest_client_that_the_layer_has_built() {
+    let client =
+        quick(Policy::builder()).reqwest(|builder| builder.no_proxy().http2_prior_knowledge());
+    let client = client.unwrap();
+    let send = move |id, url| {
+        client
+            .post(url)
+            .body(text(id))
+            .send()
+            .map(|result| result.is_ok())
+            .boxed()
+    };
+    soak("built reqwest", |_| Arc::new(send)).await;
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 4)]
 async fn no_post_runs_twice_through_tonic() {
     let sender = |url: &str| -> Sender {
         let channel = tonic::transport::Channel::from_shared(url.to_owned());

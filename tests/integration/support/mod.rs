@@ -2,5 +2,6 @@
 
 pub mod fleet;
 pub mod model;
+pub mod pods;
 pub mod rig;
 pub mod server;
