@@ -1,6 +1,12 @@
 //! Real SDKs with the layer in them, as in the recipes. Each talks only to a flaky server on loopback.
 #![cfg(test)]
 
+mod addresses;
+#[allow(dead_code)]
+#[path = "../../../tests/integration/support/pods.rs"]
+mod pods;
+mod s3;
+
 use std::sync::{Arc, Mutex};
 
 use http::{Method, StatusCode};
@@ -11,6 +17,7 @@ type Log = Arc<Mutex<Vec<(Method, String)>>>;
 
 /// A server that answers two requests in three with a 503, and the third with `json`.
 async fn flaky(json: &'static str) -> (String, Log) {
+    install_tls();
     let (listener, log) = (
         tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap(),
         Log::default(),
@@ -29,6 +36,11 @@ async fn flaky(json: &'static str) -> (String, Log) {
     };
     tokio::spawn(axum::serve(listener, axum::Router::new().fallback(answer)).into_future());
     (url, log)
+}
+
+/// reqwest builds no client until the process has chosen its cryptography.
+fn install_tls() {
+    drop(pods::provider().as_ref().clone().install_default());
 }
 
 fn layer() -> RetryLayer {
