@@ -34,7 +34,7 @@ async fn drain(body: impl http_body::Body<Error: std::fmt::Debug>) {
     while body.frame().await.transpose().unwrap().is_some() {}
 }
 
-fn app() -> axum::Router {
+pub fn app() -> axum::Router {
     let answer = async |Path(len): Path<usize>, body: axum::body::Body| {
         drain(body).await;
         if len == 0 {
@@ -55,7 +55,7 @@ fn app() -> axum::Router {
     app.route("/file/bytes/{len}", any(file))
 }
 
-fn serve(runtime: &Runtime, app: axum::Router) -> String {
+pub fn serve(runtime: &Runtime, app: axum::Router) -> String {
     let listener = runtime
         .block_on(tokio::net::TcpListener::bind("127.0.0.1:0"))
         .unwrap();
@@ -67,10 +67,10 @@ fn serve(runtime: &Runtime, app: axum::Router) -> String {
 
 /// Bytes streamed up, and down.
 #[derive(Clone, Copy)]
-struct Load(usize, usize);
+pub struct Load(pub usize, pub usize);
 
 impl Load {
-    fn request<B: Default>(self, base: &str, wrap: fn(Body) -> B) -> http::Request<B> {
+    pub fn request<B: Default>(self, base: &str, wrap: fn(Body) -> B) -> http::Request<B> {
         let (mut head, _) = Shape::USUAL.request().into_parts();
         head.uri = format!("{base}/bytes/{}", self.1).parse().unwrap();
         if self.0 == 0 {
@@ -80,7 +80,7 @@ impl Load {
         http::Request::from_parts(head, wrap(Body::wrap(stream(self.0))))
     }
 
-    fn batch<'a>(self, runtime: &'a Runtime, mut send: impl AsyncFnMut() + 'a) -> Batch<'a> {
+    pub fn batch<'a>(self, runtime: &'a Runtime, mut send: impl AsyncFnMut() + 'a) -> Batch<'a> {
         let size = if self.0 + self.1 > 1 << 20 { 1 } else { 40 };
         Box::new(move || {
             runtime.block_on(async {
@@ -93,7 +93,7 @@ impl Load {
         })
     }
 
-    fn through<'a, S, B, R>(
+    pub fn through<'a, S, B, R>(
         self,
         runtime: &'a Runtime,
         base: &'a str,

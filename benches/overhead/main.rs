@@ -1,5 +1,6 @@
 //! The time that the layer adds, beside its peers: `cargo bench --bench overhead [-- PART_OF_A_CASE]`
 
+mod built;
 mod features;
 mod first_try;
 mod loopback;
@@ -22,4 +23,5 @@ fn main() {
     trouble::run();
     scale::run();
     loopback::run(&runtime);
+    built::run(&runtime);
 }

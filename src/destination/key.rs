@@ -1,4 +1,5 @@
 use std::hash::BuildHasher;
+use std::num::NonZeroU64;
 
 use foldhash::fast::FixedState;
 use http::uri::{Authority, Scheme};
@@ -11,7 +12,7 @@ pub(crate) struct Key(u64);
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Account {
     pub origin: Key,
-    pub tenant: Option<u64>,
+    pub tenant: Option<NonZeroU64>,
 }
 
 impl Key {
@@ -49,7 +50,7 @@ impl Key {
 
     /// This destination's share for a `tenant`, under the budget settings that `variant` stands for.
     #[inline]
-    pub(super) fn share(self, tenant: Option<u64>, variant: Self) -> Self {
+    pub(super) fn share(self, tenant: Option<NonZeroU64>, variant: Self) -> Self {
         Self(tenant.map_or(self, |tenant| self.and(tenant)).0 ^ variant.0)
     }
 

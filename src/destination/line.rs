@@ -72,7 +72,7 @@ impl Line {
             .map(|(_, waker)| self.wake.push(waker));
         if self.waiters.is_empty() {
             // An emptied map keeps its last node.
-            self.waiters.clear();
+            (self.waiters, self.watchers) = Default::default();
         }
         removed.is_some()
     }
@@ -91,6 +91,9 @@ impl Line {
 
     /// Wakes the firsts that have no timer yet or, if their turns `may_be_sooner`, both.
     pub(super) fn wake_firsts(&mut self, may_be_sooner: bool) {
+        if self.is_empty() {
+            return;
+        }
         let firsts = self.firsts().map(|first| first.map(|(ticket, _)| ticket));
         let new = firsts
             .iter()

@@ -30,12 +30,13 @@ impl Destination {
         let due = |own: &Self, (ticket, ask): (Ticket, Ask)| {
             Some((ticket, ask, own.turn(&ask).filter(|at| *at <= own.now)?))
         };
-        while let Some((ticket, ask, turn)) = self
-            .line
-            .firsts()
-            .into_iter()
-            .flatten()
-            .find_map(|first| due(self, first))
+        while !self.line.is_empty()
+            && let Some((ticket, ask, turn)) = self
+                .line
+                .firsts()
+                .into_iter()
+                .flatten()
+                .find_map(|first| due(self, first))
         {
             if self.is_held(&ask) || !self.can_pay(&ask) {
                 let now = self.now;

@@ -1,11 +1,12 @@
 //! The switch that stops a layer's retries, for all hosts or for some.
 
 use std::collections::BTreeSet;
+use std::num::NonZeroU32;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::task::Waker;
 
-use foldhash::HashMap;
+use slab::Slab;
 
 use crate::sync::lock;
 
@@ -21,8 +22,8 @@ pub(crate) struct Paused {
     pub all: bool,
     /// In lower case, each with or without a port.
     pub hosts: BTreeSet<String>,
-    /// The requests that have gone past their first attempt, by the address of their box.
-    requests: HashMap<usize, Waker>,
+    /// The requests that have gone past their first attempt.
+    requests: Slab<Waker>,
 }
 
 impl Pauses {
@@ -32,27 +33,30 @@ impl Pauses {
         change(&mut paused);
         self.is_any
             .store(paused.all || !paused.hosts.is_empty(), Relaxed);
-        let requests = std::mem::take(&mut paused.requests);
+        let requests = Vec::from_iter(paused.requests.iter().map(|(_, waker)| waker.clone()));
         // Waking or dropping a waker can run a task's destructor, which may come back here.
         drop(paused);
-        requests.into_values().for_each(Waker::wake);
+        requests.into_iter().for_each(Waker::wake);
     }
 
-    /// Wakes a `request` at the next change.
-    pub(super) fn watch(&self, request: usize, waker: &Waker) {
+    /// Wakes a request at each change. It keeps its `key`, which is short to keep a waiting request small.
+    pub(super) fn watch(&self, key: &mut Option<NonZeroU32>, waker: &Waker) {
         let mut paused = lock(&self.paused);
-        if !(paused.requests.get(&request)).is_some_and(|known| known.will_wake(waker)) {
-            let _old = paused.requests.insert(request, waker.clone());
-            drop(paused);
+        match key.and_then(|key| paused.requests.get_mut(key.get() as usize - 1)) {
+            Some(known) if known.will_wake(waker) => {}
+            Some(known) => {
+                let _old = std::mem::replace(known, waker.clone());
+                drop(paused);
+            }
+            None => *key = NonZeroU32::new(paused.requests.insert(waker.clone()) as u32 + 1),
         }
     }
 
-    pub(super) fn unwatch(&self, request: usize) {
+    pub(super) fn unwatch(&self, key: NonZeroU32) {
         let mut paused = lock(&self.paused);
-        let _old = paused.requests.remove(&request);
-        let left = paused.requests.len();
-        if left < paused.requests.capacity() / 8 {
-            paused.requests.shrink_to(left * 2);
+        let _old = paused.requests.try_remove(key.get() as usize - 1);
+        if paused.requests.is_empty() {
+            paused.requests.shrink_to_fit();
         }
         drop(paused);
     }

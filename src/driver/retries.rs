@@ -1,5 +1,6 @@
 //! What a request holds once it needs more than its first attempt.
 
+use std::num::NonZeroU32;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::Waker;
@@ -27,6 +28,7 @@ pub(super) struct Retries<F, T> {
     /// Ends the time that failed attempts get to finish with their connections.
     pub drain_timer: Option<Box<Sleep>>,
     pub retrying: Option<Retrying>,
+    pause_key: Option<NonZeroU32>,
     /// Whether observers have been told that the request is queued, and that it has finished.
     told_queued: bool,
     pub told_finished: bool,
@@ -74,6 +76,7 @@ impl<F, T> Retries<F, T> {
             timer: Timer::default(),
             drain_timer: None,
             retrying: None,
+            pause_key: None,
             told_queued: false,
             told_finished: false,
         });
@@ -117,8 +120,8 @@ impl<F, T> Retries<F, T> {
     }
 
     /// Has a pause wake the request.
-    pub(super) fn watch_pauses(&self, waker: &Waker) {
-        (self.route.shared.pauses).watch(std::ptr::from_ref(self).addr(), waker);
+    pub(super) fn watch_pauses(&mut self, waker: &Waker) {
+        (self.route.shared.pauses).watch(&mut self.pause_key, waker);
     }
 
     /// Whether retries are paused at `place`. The default place stands for the whole request.
@@ -180,7 +183,8 @@ impl<F, T> Retries<F, T> {
 
 impl<F, T> Drop for Retries<F, T> {
     fn drop(&mut self) {
-        (self.route.shared.pauses).unwatch(std::ptr::from_ref(self).addr());
+        self.pause_key
+            .inspect(|key| self.route.shared.pauses.unwatch(*key));
         self.drop_attempts(Target::default());
         if !self.told_finished {
             self.route.emit(Target::default(), EventKind::Cancelled);

@@ -1,5 +1,6 @@
 //! A first attempt's dealings with its destination. Most have none.
 
+use std::num::NonZeroU64;
 use std::time::{Duration, Instant};
 
 use super::route::Route;
@@ -16,7 +17,7 @@ pub(crate) struct Start {
 
 #[derive(Default)]
 pub(super) struct More {
-    tenant: Option<u64>,
+    tenant: Option<NonZeroU64>,
     pub place: Place,
     pub permit: Permit,
     /// The delay of its hedge, if it is a probe that may hang.

@@ -104,6 +104,12 @@ impl Roster {
         self.members.get(index)?.url()
     }
 
+    /// Whether what a client adds to a request, or where it sends it on to, matters to any endpoint.
+    pub(crate) fn minds_client(&self) -> bool {
+        let minds = |url: &EndpointUrl| url.forwarding.is_some() || url.exposed_header().is_some();
+        (self.strictest.iter()).any(|index| self.url(*index).is_some_and(minds))
+    }
+
     pub(super) fn lists_replicas(&self) -> bool {
         self.replicas()
             .next()

@@ -1,4 +1,5 @@
 use std::hash::{BuildHasher, Hash};
+use std::num::NonZeroU64;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -62,7 +63,8 @@ impl Override {
     /// Gives the request the budget and the cooldown of `key` at its destination, so that one
     /// tenant's failures cost the others nothing. Only a hash of the key is kept.
     pub fn budget_key(mut self, key: impl Hash) -> Self {
-        self.options.budget_key = Some(foldhash::quality::FixedState::default().hash_one(key));
+        let hash = foldhash::quality::FixedState::default().hash_one(key);
+        self.options.budget_key = Some(NonZeroU64::MIN | hash);
         self
     }
 

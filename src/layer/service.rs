@@ -89,19 +89,20 @@ impl<S, P> Retry<S, P> {
         self.inner
     }
 
-    /// Finds the route of an HTTP request, and keeps what its later attempts need.
+    /// Finds the route of an HTTP request, and keeps what its later attempts need. `setup` is shown the
+    /// inner service only if an endpoint depends on it, since reading a client's setup is slow.
     #[inline(always)]
     pub(crate) fn begin<B, M, W>(
         &mut self,
         request: &mut Request<B>,
         (inner, keeper): (Inner, impl Keeper<B>),
-        setup: fn(&S) -> ClientSetup,
+        setup: fn(Option<&S>) -> ClientSetup,
     ) -> (HttpExchange<B, M, W>, (Start, bool)) {
         let table = self.table.load();
         let (route, to, mut extras) =
             table.select(request, inner == Inner::Handlers, self.own.as_deref());
-        if route.roster.is_some() {
-            let mut client = setup(&self.inner);
+        if let Some(roster) = &route.roster {
+            let mut client = setup(roster.minds_client().then_some(&self.inner));
             client.follows_redirects |= inner == Inner::Redirects;
             client.follows_redirects &= route.settings().sends_once != Some(true);
             extras.get_or_insert_default().client = client;

@@ -62,8 +62,10 @@ impl Machine {
     /// An endpoint that has another version, or no such file, will still have that.
     fn renew(&mut self, now: Instant) {
         (self.began, self.attempts.forgiven) = (now, self.attempts.count().saturating_sub(1));
-        self.refusals
-            .retain(|(_, reason)| *reason == StopReason::Unsendable);
+        let refusals = self.refusals.iter().copied();
+        self.refusals = refusals
+            .filter(|(_, reason)| *reason == StopReason::Unsendable)
+            .collect();
     }
 
     /// Notes that attempt `number` is about to be cut off as stalled. A resume's stall does not use up

@@ -16,7 +16,7 @@ pub(crate) struct Machine {
     pub(super) until: Option<Instant>,
     pub(super) attempts: Attempts,
     /// The services that cannot take the request, or whose budgets have refused it.
-    pub(super) refusals: Vec<(u16, StopReason)>,
+    pub(super) refusals: Box<[(u16, StopReason)]>,
     pub(super) next: Next,
     /// Where the next attempt goes, until when a cooldown holds that endpoint, and whether it needs no backoff.
     pub(super) place: Place,
@@ -67,7 +67,7 @@ impl Machine {
             deadline: facts.deadline,
             until: facts.until,
             attempts: Attempts::default(),
-            refusals: Vec::new(),
+            refusals: Box::default(),
             next: Next::Admit,
             place,
             cool_until: None,
@@ -143,7 +143,7 @@ impl Machine {
     /// Keeps the request away from a service.
     pub(crate) fn rule_out(&mut self, service: u16, reason: StopReason) {
         if self.refusals.iter().all(|(other, _)| *other != service) {
-            self.refusals.push((service, reason));
+            self.refusals = [&self.refusals[..], &[(service, reason)]].concat().into();
         }
     }
 

@@ -1,3 +1,4 @@
+use std::num::NonZeroU64;
 use std::time::Duration;
 
 use http::request::Parts;
@@ -23,7 +24,7 @@ pub(crate) struct Options {
     pub deadline: Option<Duration>,
     pub factory: Option<BodyFactory>,
     /// The hash of its own budget key.
-    pub budget_key: Option<u64>,
+    pub budget_key: Option<NonZeroU64>,
 }
 
 /// What only some requests need.

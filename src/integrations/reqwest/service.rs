@@ -34,7 +34,7 @@ macro_rules! service {
             }
 
             fn call(&mut self, mut request: Request) -> Self::Future {
-                let begun = self.begin_reqwest(&mut request, |client| setup::of(client));
+                let begun = self.begin_reqwest(&mut request, |client| client.map_or(setup::UNSEEN, |client| setup::of(client)));
                 self.start(begun, request)
             }
         }
@@ -60,7 +60,7 @@ impl<S, P> Retry<S, P> {
     pub(super) fn begin_reqwest<M>(
         &mut self,
         request: &mut Request,
-        setup: fn(&S) -> ClientSetup,
+        setup: fn(Option<&S>) -> ClientSetup,
     ) -> (Kept<M>, (Start, bool)) {
         let (headers, body) = (take(request.headers_mut()), request.body_mut().take());
         let (has_body, version) = (body.is_some(), request.version());

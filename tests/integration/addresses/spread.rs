@@ -184,10 +184,7 @@ async fn a_client_that_the_layer_did_not_build_is_refused_with_the_fix() {
 fn dns_needs_an_exact_host_and_is_the_only_word() {
     for (route, message) in [
         ("host = '*.test'\nreplicas = 'dns'", "an exact `host`"),
-        (
-            "host = 'a'\nreplicas = 'srv'",
-            "or write \"dns\"",
-        ),
+        ("host = 'a'\nreplicas = 'srv'", "or write \"dns\""),
     ] {
         let config: Config = toml::from_str(&format!("[[route]]\n{route}")).unwrap();
         let error = config.build().unwrap_err().to_string();
