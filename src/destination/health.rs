@@ -56,10 +56,10 @@ impl Health {
     }
 
     /// Notes an answer to an attempt that was `sent` then, and gives the run that this ends. A
-    /// server that is down may still finish the work that it took before.
-    pub(super) fn note_answer(&mut self, sent: Instant) -> Option<Run> {
+    /// server that is shutting down may still finish the work that it took before.
+    pub(super) fn note_answer(&mut self, sent: Instant, may_restart: bool) -> Option<Run> {
         self.answered = self.answered.max(Some(sent));
-        let is_down = self.is_down();
+        let is_down = may_restart && self.is_down();
         self.run.take_if(|run| !is_down || sent >= run.since)
     }
 

@@ -7,7 +7,8 @@ use std::task::Waker;
 use super::message::{Ask, AskKind};
 
 /// A place in line: a rank, and a number that no other ticket has had. Retries that need a token are
-/// ranked by their requests' attempts, so that a URL which always fails cannot starve the others.
+/// ranked by their requests' attempts, so that a URL which always fails cannot starve the others. Of equals,
+/// those that saw a restart come first, since only they can show that it is over.
 /// Retries that need none follow, and then first attempts, whose deadlines are the furthest off.
 pub(super) type Ticket = (u32, u64);
 
@@ -45,7 +46,7 @@ impl Line {
 
     pub(super) fn join(&mut self, ask: Ask) -> Ticket {
         let rank = match ask.kind {
-            AskKind::Retry => ask.attempts.min(NO_TOKEN - 1),
+            AskKind::Retry => ask.attempts.min(NO_TOKEN / 2 - 1) * 2 + u32::from(!ask.saw_restart),
             AskKind::First => NO_TOKEN + 1,
             _ => NO_TOKEN,
         };

@@ -218,7 +218,7 @@ impl Destination {
 
     /// Gives the run of failures that the answer ends, if it ends one.
     fn note_answer(&mut self, sent: Instant) -> Option<Run> {
-        let run = self.health.note_answer(sent)?;
+        let run = self.health.note_answer(sent, self.is_restarting)?;
         // Every attempt that began in this time has failed, however slow the answers are.
         let lasted = sent.saturating_duration_since(run.since);
         if lasted >= SHORTEST_OUTAGE && (self.is_restarting || run.requests > 1) {
