@@ -22,6 +22,8 @@ pub(super) struct Health {
 /// The failures since the last answer.
 pub(super) struct Run {
     pub since: Instant,
+    /// When its first failure had been sent.
+    pub began: Instant,
     /// When an attempt last failed, or a probe last went.
     pub last: Instant,
     pub failures: u32,
@@ -40,6 +42,7 @@ impl Health {
     pub(super) fn note_failure(&mut self, number: u32, sent: Instant, now: Instant) {
         let run = self.run.get_or_insert(Run {
             since: now,
+            began: sent,
             last: now,
             failures: 0,
             requests: 0,
@@ -59,8 +62,9 @@ impl Health {
     /// server that is shutting down may still finish the work that it took before.
     pub(super) fn note_answer(&mut self, sent: Instant, may_restart: bool) -> Option<Run> {
         self.answered = self.answered.max(Some(sent));
-        let is_down = may_restart && self.is_down();
-        self.run.take_if(|run| !is_down || sent >= run.since)
+        let (is_down, is_suspect) = (self.is_down(), self.is_suspect());
+        let is_newer = |run: &Run| sent >= if is_down { run.since } else { run.began };
+        self.run.take_if(|run| !may_restart || !is_suspect || is_newer(run))
     }
 
     /// Whether several requests have failed, and nobody has had an answer since.

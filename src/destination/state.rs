@@ -95,7 +95,8 @@ impl Destination {
                 .take_if(|(pace, _)| after(pace.used.max(pace.turn(None)), PACE_MEMORY) <= now);
         }
         while let Some(sent) = self.tokens.presume(self.now) {
-            self.doubted = self.note_answer(sent).or(self.doubted.take());
+            let ended = self.note_answer(sent);
+            self.doubted = self.doubted.take().or(ended);
         }
     }
 
@@ -220,7 +221,7 @@ impl Destination {
     fn note_answer(&mut self, sent: Instant) -> Option<Run> {
         let run = self.health.note_answer(sent, self.is_restarting)?;
         // Every attempt that began in this time has failed, however slow the answers are.
-        let lasted = sent.saturating_duration_since(run.since);
+        let lasted = sent.saturating_duration_since(run.began);
         if lasted >= SHORTEST_OUTAGE && (self.is_restarting || run.requests > 1) {
             if run.requests > 1 {
                 self.patient_until = Some(after(
