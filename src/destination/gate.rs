@@ -74,10 +74,15 @@ impl Gate {
         self.table.may_watch(self.key(account, place))
     }
 
-    /// False if [`record`](Self::record) would do nothing for a success that has no permit. Takes no lock.
+    /// Counts a success that has no permit and `began` then, with no lock. False if that needs [`record`](Self::record).
     #[inline]
-    pub(crate) fn knows(&self, account: Account) -> bool {
-        self.table.may_know(self.key(account, Place::default()))
+    pub(crate) fn note_success(&self, account: Account, began: Option<Instant>) -> bool {
+        let key = self.key(account, Place::default());
+        let is_new = !self.table.may_know(key);
+        if let (true, Some(began)) = (is_new, began) {
+            self.table.recent.note(key, began);
+        }
+        is_new
     }
 
     /// Asks whether an attempt may start now. `permit` receives its turn or its place in the line,
@@ -189,7 +194,11 @@ impl Gate {
             _ if sets_pace && self.cooldown => Some(self.budget.unwrap_or_default()),
             _ => None,
         };
-        let change = self.table.visit(self.key(account, place), new, now, |to| {
+        let (key, sent) = (self.key(account, place), ending.began.unwrap_or(now));
+        let change = self.table.visit(key, new, now, |to| {
+            if to.label.is_none() {
+                to.tokens.earn(self.table.recent.take(key, sent));
+            }
             let was_down = to.outage.is_some();
             to.record(claim, ending, self.cooldown);
             if new.is_some() && to.label.is_none() {
@@ -199,7 +208,9 @@ impl Gate {
             let is_down = to.outage.is_some();
             (is_down != was_down).then(|| Some((to.label.clone()?, is_down)))?
         });
-        if let Some((label, is_down)) = change.flatten() {
+        if change.is_none() && ending.sign == Sign::Succeeded {
+            self.table.recent.note(key, sent);
+        } else if let Some((label, is_down)) = change.flatten() {
             (witness.of_destination)(&label.name, is_down);
         }
     }

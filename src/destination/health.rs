@@ -64,7 +64,8 @@ impl Health {
         self.answered = self.answered.max(Some(sent));
         let (is_down, is_suspect) = (self.is_down(), self.is_suspect());
         let is_newer = |run: &Run| sent >= if is_down { run.since } else { run.began };
-        self.run.take_if(|run| !may_restart || !is_suspect || is_newer(run))
+        self.run
+            .take_if(|run| !may_restart || !is_suspect || is_newer(run))
     }
 
     /// Whether several requests have failed, and nobody has had an answer since.

@@ -54,6 +54,11 @@ impl Key {
         Self(tenant.map_or(self, |tenant| self.and(tenant)).0 ^ variant.0)
     }
 
+    #[inline]
+    pub(super) fn bits(self) -> u64 {
+        self.0
+    }
+
     /// Its place in a table of `len` slots.
     #[inline]
     pub(crate) fn slot(self, len: usize) -> usize {

@@ -150,7 +150,7 @@ impl Destination {
         match ending.sign {
             Sign::Succeeded | Sign::Refused | Sign::Faulty => {
                 if !was_counted {
-                    self.tokens.earn();
+                    self.tokens.earn(1);
                 }
                 self.tokens.gain(ending.repays.into());
                 (self.heard, self.doubted) = (self.heard.max(Some(sent)), None);

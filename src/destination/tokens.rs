@@ -65,8 +65,8 @@ impl Tokens {
         self.balance = (self.balance + tokens).min(u32::MAX.into());
     }
 
-    pub(super) fn earn(&mut self) {
-        self.gain(self.budget.per_answer);
+    pub(super) fn earn(&mut self, answers: u32) {
+        self.gain(self.budget.per_answer * f64::from(answers));
     }
 
     pub(super) fn raise_to(&mut self, tokens: u32) {
@@ -152,7 +152,7 @@ impl Tokens {
         let ((sent, _), has_token) = self.flights.pop_first()?;
         self.lent = self.lent.saturating_sub(has_token.into());
         self.presumed += 1;
-        self.earn();
+        self.earn(1);
         Some(sent)
     }
 

@@ -162,7 +162,7 @@ impl Route {
         began: Option<Instant>,
         report: Option<&mut Option<Report>>,
     ) {
-        if start.more.0.is_some() || self.gate.knows(start.account()) {
+        if start.more.0.is_some() || !self.gate.note_success(start.account(), began) {
             self.credit(start, began);
         }
         if report.is_some() || self.is_interested() {

@@ -36,6 +36,21 @@ fn many_worlds_lose_no_more_than_with_backon() {
 }
 
 #[test]
+fn worlds_that_once_were_cliffs_are_not() {
+    for seed in [
+        100_124, 100_353, 100_382, 100_760, 100_949, 300_412, 301_980,
+    ] {
+        for family in [Family::OneHost, Family::Replicas] {
+            let found = compare(seed..seed + 1, family, false, &Policy::default());
+            assert!(
+                found.losses.iter().all(|(_, points)| *points < 5.0),
+                "{family:?}: {found:?}"
+            );
+        }
+    }
+}
+
+#[test]
 fn bursts_and_slow_calls_fail_no_more_than_with_backon() {
     let burst = |requests, success, failure, fault| World {
         seed: 1,
@@ -55,6 +70,8 @@ fn bursts_and_slow_calls_fail_no_more_than_with_backon() {
     };
     let cliffs = [
         (burst(5000, 0.01, 0.01, Fault::Flaky(0.3, 503)), 0.8),
+        // Every answer comes before the first failure.
+        (burst(5000, 0.01, 2.0, Fault::Flaky(0.3, 500)), 0.8),
         (burst(200, 20.0, 10.0, Fault::Down(0.0..0.1)), 0.0),
         (burst(2000, 12.0, 6.0, Fault::Down(0.0..9.0)), 0.0),
     ];

@@ -1,4 +1,4 @@
-//! Stores the destinations that have been in trouble lately. The others take no room and no lock.
+//! The entries, behind one lock, and the counts that tell without it whether a key has one.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
@@ -6,9 +6,10 @@ use std::sync::{Arc, OnceLock};
 use std::task::Waker;
 use std::time::Instant;
 
-use super::key::Key;
-use super::message::Summary;
-use super::state::Destination;
+use super::recent::RecentAnswers;
+use crate::destination::key::Key;
+use crate::destination::message::Summary;
+use crate::destination::state::Destination;
 use crate::policy::Budget;
 use crate::sync::{AtomicU32, Mutex, Ordering, lock};
 use crate::time::Clock;
@@ -23,8 +24,9 @@ pub(crate) struct Destinations {
     counts: OnceLock<Box<[AtomicU32]>>,
     locked: Mutex<Locked>,
     limit: usize,
+    pub(crate) recent: RecentAnswers,
     /// For a permit that is dropped. All other callers pass the time in.
-    pub(super) clock: Arc<dyn Clock>,
+    pub(crate) clock: Arc<dyn Clock>,
 }
 
 struct Locked {
@@ -40,25 +42,26 @@ impl Destinations {
             counts: OnceLock::new(),
             locked: Mutex::new(Locked { known, sweep_at }),
             limit,
+            recent: RecentAnswers::new(clock.now()),
             clock,
         }
     }
 
     /// False if `key` has no entry. Takes no lock.
     #[inline]
-    pub(super) fn may_know(&self, key: Key) -> bool {
+    pub(crate) fn may_know(&self, key: Key) -> bool {
         self.load(key) != 0
     }
 
     /// False if it does not watch first attempts. Takes no lock.
     #[inline]
-    pub(super) fn may_watch(&self, key: Key) -> bool {
+    pub(crate) fn may_watch(&self, key: Key) -> bool {
         self.load(key) >= WATCHING
     }
 
     /// Runs `act` on the destination of `key`. If there is none, it is a `new` one with this budget,
     /// or `act` does not run.
-    pub(super) fn visit<T>(
+    pub(in crate::destination) fn visit<T>(
         &self,
         key: Key,
         new: Option<Budget>,
