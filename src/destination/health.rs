@@ -62,10 +62,9 @@ impl Health {
     /// server that is shutting down may still finish the work that it took before.
     pub(super) fn note_answer(&mut self, sent: Instant, may_restart: bool) -> Option<Run> {
         self.answered = self.answered.max(Some(sent));
-        let (is_down, is_suspect) = (self.is_down(), self.is_suspect());
+        let is_down = self.is_down();
         let is_newer = |run: &Run| sent >= if is_down { run.since } else { run.began };
-        self.run
-            .take_if(|run| !may_restart || !is_suspect || is_newer(run))
+        self.run.take_if(|run| !may_restart || is_newer(run))
     }
 
     /// Whether several requests have failed, and nobody has had an answer since.

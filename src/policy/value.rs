@@ -48,7 +48,7 @@ impl Policy {
         &self.0
     }
 
-    /// One attempt. Request bodies are not recorded.
+    /// One attempt. Headers are not copied, and bodies are not recorded.
     pub fn never() -> Self {
         Self(Arc::new(Self::builder().max_attempts(1).settings.resolve()))
     }

@@ -78,8 +78,10 @@ impl<B> KeptRequest<B> {
             let left = until.saturating_duration_since(route.core.now());
             grpc::limit(request.headers_mut(), left);
         }
-        // Even a request that is sent once names its destination if it fails.
-        kept.head = Head::copy(request);
+        kept.head = match route.core.resends || grpc || route.examines {
+            true => Head::copy(request),
+            false => Head::copy_line(request),
+        };
 
         // What follows is for the first attempt alone, so it is not in the copy.
         let own = kept

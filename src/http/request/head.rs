@@ -48,6 +48,15 @@ impl Head {
         Self(Some(buffer))
     }
 
+    /// Only the method and the URI, for a request that is sent once. They name its destination if it fails.
+    pub(crate) fn copy_line<B>(request: &Request<B>) -> Self {
+        Self(Some(flatten(
+            request.method(),
+            request.uri(),
+            &HeaderMap::new(),
+        )))
+    }
+
     /// `None` for no head. Any head that `http`'s types can hold parses again.
     pub(crate) fn rebuild(&self) -> Option<Parts> {
         let buffer = self.0.as_ref()?;

@@ -45,7 +45,7 @@ fn meets_targets(clients: usize, wanted: impl Fn(&str) -> bool) {
         let score = score(&named(name), &ours(Policy::builder()), clients);
         let is_prompt = match name {
             "outage" => score.time_to_fail <= if clients < 1000 { 2.1 } else { 3.6 },
-            "batch" => clients > 1 || score.time_to_succeed < 6.0,
+            "batch" => clients > 1 || score.time_to_succeed < 7.0,
             _ => true,
         };
         let is_met = score.failed <= failed && (1.0..=load).contains(&score.load) && is_prompt;

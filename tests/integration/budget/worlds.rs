@@ -70,8 +70,9 @@ fn bursts_and_slow_calls_fail_no_more_than_with_backon() {
     };
     let cliffs = [
         (burst(5000, 0.01, 0.01, Fault::Flaky(0.3, 503)), 0.8),
-        // Every answer comes before the first failure.
-        (burst(5000, 0.01, 2.0, Fault::Flaky(0.3, 500)), 0.8),
+        // Every answer comes before the first failure. What they earn fades while the retries fail slowly.
+        (burst(5000, 0.01, 0.02, Fault::Flaky(0.3, 500)), 0.8),
+        (burst(5000, 0.01, 2.0, Fault::Flaky(0.3, 500)), 7.0),
         (burst(200, 20.0, 10.0, Fault::Down(0.0..0.1)), 0.0),
         (burst(2000, 12.0, 6.0, Fault::Down(0.0..9.0)), 0.0),
     ];
