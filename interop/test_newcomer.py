@@ -9,6 +9,23 @@ from rig import ROOT, TARGET, Case, Handler
 
 README = (ROOT / "README.md").read_text()
 TEXT = b"hello, world"
+TOWER = """
+tower = { version = "0.5", features = ["util"] }
+http = "1"
+http-body-util = "0.1"
+"""
+NATIVE_TLS = """
+use tower::ServiceExt;
+#[tokio::main]
+async fn main() -> Result<(), tower_reprise::BoxError> {
+    let client = tower_reprise::RetryLayer::new(tower_reprise::Policy::default()).hyper(|_, mut tcp| {
+        tcp.enforce_http(false);
+        hyper_tls::HttpsConnector::new_with_connector(tcp)
+    });
+    client.oneshot(http::Request::get("URL").body(String::new())?).await?;
+    Ok(())
+}
+"""
 WRAP = """
 use tower::{{Layer, Service, ServiceExt}};
 use tower_reprise::{{Policy, RetryLayer}};
@@ -46,17 +63,29 @@ class Newcomer(Case):
         dependencies = block("toml").replace('path = "../tower-reprise"', source)
         if features:
             dependencies = dependencies.replace('["reqwest"]', features)
-        self.file("app/Cargo.toml", f'[package]\nname = "app"\nedition = "2024"\n{dependencies}{more}')
+        self.file("app/Cargo.toml", f'[package]\nname = "app"\nedition = "2024"\n{dependencies}{TOWER if more else ""}{more}')
         self.file("app/src/main.rs", program)
         env = {**os.environ, "CARGO_TARGET_DIR": str(TARGET / "newcomer")}
         return subprocess.run(["cargo", *arguments], cwd=self.folder / "app", env=env, capture_output=True, text=True)
 
     def assert_retries_and_resumes(self, source: str) -> None:
-        url, seen = self.origin(503, 200, 206, 503, 200, 206, handler=BreaksOff)
+        url, seen = self.origin(503, 200, 206, handler=BreaksOff)
         done = self.cargo(source, block("rust").replace("http://localhost:8080", url), "run")
         self.assertIn("success after 2 attempts", done.stdout, done.stderr)
-        self.assertEqual(done.stdout.count(TEXT.decode()), 2, done.stderr)
-        self.assertEqual(seen, [None, None, "bytes=0-11"] * 2)
+        self.assertEqual(done.stdout.count(TEXT.decode()), 1, done.stderr)
+        self.assertEqual(seen, [None, None, "bytes=0-11"])
+        self.assert_finishes_a_batch(source)
+
+    def assert_finishes_a_batch(self, source: str) -> None:
+        """The README's program for 40 POSTs, with the policy of the recipe that it links to."""
+        recipe = re.search("let policy = .*?;\n", (ROOT / "docs/rate-limits.md").read_text().replace("; a POST", ""), re.S)[0]
+        url, seen = self.origin(*[429] * 8, 200)
+        batch = f"""let jobs = (0..40).map(|_| tokio::spawn(client.post("{url}").body("job").send()));
+            for job in Vec::from_iter(jobs) {{ assert_eq!(job.await??.status(), 200); }}"""
+        program = re.sub("(?s)let response = .*(?=    Ok)", batch, block("rust"))
+        program = program.replace("let client", recipe + "let client").replace("Policy::default()", "policy")
+        done = self.cargo(source, program, "run")
+        self.assertEqual((done.returncode, len(seen)), (0, 48), done.stderr)
 
     def test_the_readme_works_against_the_package(self):
         command = ["cargo", "package", "--quiet", "--no-verify", "--allow-dirty", "--target-dir", self.folder]
@@ -71,8 +100,7 @@ class Newcomer(Case):
 
     def test_a_certificate_that_native_tls_refuses_is_not_retried(self):
         url, seen = self.origin(200, tls=self.tls()[0])
-        program = re.sub(r"(?s)let client = reqwest.*?\n\n", "", block("rust")).replace("http://localhost:8080", url)
-        program = program.replace("build_http()", "build(hyper_tls::HttpsConnector::new())")
+        program = NATIVE_TLS.replace("URL", url)
         done = self.cargo(f'path = "{ROOT}"', program, "run", more='hyper-tls = "0.6"\n')
         self.assertIn("failed after 1 attempt (tls)", done.stderr)
         self.assertEqual(seen, [])

@@ -2,19 +2,13 @@
 //! request and never feeds an outage.
 //!
 //! ```no_run
-//! use bytes::Bytes;
-//! use http_body_util::Full;
-//! use hyper_util::{client::legacy::Client, rt::TokioExecutor};
-//! use tower::{ServiceBuilder, ServiceExt};
+//! use tower::ServiceExt;
 //! use tower_reprise::{Policy, Reported, RetryLayer};
 //!
 //! # async fn example() -> Result<(), tower_reprise::BoxError> {
-//! let hyper_client = Client::builder(TokioExecutor::new()).build_http::<Full<Bytes>>();
-//! let client = ServiceBuilder::new()
-//!     .layer(RetryLayer::new(Policy::default()))
-//!     .service(hyper_client);
+//! let client = RetryLayer::new(Policy::default()).hyper(|_builder, tcp| tcp);
 //!
-//! let request = http::Request::get("http://localhost:8080/").body(Full::default())?;
+//! let request = http::Request::get("http://localhost:8080/").body(String::new())?;
 //! let response = client.oneshot(request).await?;
 //! println!("{:#}", response.report());
 //! # Ok(()) }
@@ -22,23 +16,24 @@
 //!
 //! | To | See |
 //! |---|---|
-//! | wrap a client, handlers, any service or a closure | [`RetryLayer`] |
+//! | build a client, or wrap one, handlers, any service or a closure | [`RetryLayer`] |
 //! | choose what is retried, how often and how soon | [`PolicyBuilder`], [`Budget`] |
 //! | choose by host, path and method, or for one request | [`Routes`], [`Override`] |
 //! | retry at a replica or a fallback | [`Endpoints`] |
 //! | send a stream | [`Body`] |
 //! | resume a download | [`RetryLayer::resuming`] |
 //! | learn why it did or did not retry | [`Report`], [`Event`] |
+//! | see what is in trouble, pause retries or swap routes | [`RoutesHandle`] |
 //! | test without sleeping | [`MockClock`] |
 //!
 //! # Features
 //!
 //! | Feature | Adds |
 //! |---|---|
-//! | `hyper` (default) | recognises the errors of hyper, hyper-util and h2 |
+//! | `hyper` (default) | builds hyper clients, and recognises the errors of hyper, hyper-util and h2 |
 //! | `rustls` | tells a passing TLS fault from a lasting one |
 //! | `axum` | axum's request body, and [`Error`] as a response |
-//! | `reqwest` | `reqwest::Client` as the inner service, and `RequestBuilderExt` |
+//! | `reqwest` | builds reqwest clients, and retries the requests of your own |
 //! | `reqwest-middleware` | the layer as a `Middleware` |
 //! | `tonic` | gRPC over a `Channel` |
 //! | `serde` | serializes a [`Report`] |
@@ -118,10 +113,12 @@ mod manual {
     mod readme {}
     #[doc = include_str!("../docs/bodies.md")]
     mod bodies {}
+    #[doc = include_str!("../docs/clients.md")]
+    mod clients {}
+    #[doc = include_str!("../docs/rate-limits.md")]
+    mod rate_limits {}
     #[doc = include_str!("../docs/config.md")]
     mod config {}
-    #[doc = include_str!("../docs/endpoints.md")]
-    mod endpoints {}
     #[doc = include_str!("../docs/migrating.md")]
     mod migrating {}
     #[doc = include_str!("../docs/observing.md")]

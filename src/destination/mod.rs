@@ -1,7 +1,7 @@
 //! What is known of each destination, and who may send to it now. Time is passed in.
 //!
 //! An attempt asks [`Gate::admit`] before it starts, and tells [`Gate::record`] how it ended.
-//! `docs/outages.md` and `docs/endpoints.md` have the rules.
+//! `docs/outages.md`, `docs/rate-limits.md` and `docs/endpoints.md` have the rules.
 
 mod balance;
 mod endpoint;

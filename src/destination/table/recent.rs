@@ -14,7 +14,7 @@ const SECOND: u64 = 1 << 20;
 const KEY: u64 = 1 << 44;
 
 #[derive(Default)]
-#[repr(align(64))]
+#[repr(align(128))]
 struct CacheLine([AtomicU64; SLOTS]);
 
 pub(crate) struct RecentAnswers {
