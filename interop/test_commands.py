@@ -26,7 +26,7 @@ class Commands(Case):
     def test_simulate_shows_how_a_lone_request_rides_out_a_restart(self) -> None:
         config = self.file("patient.toml", '[default]\nride_out = "1 min"\n')
         runs = [simulate([503]), simulate([500]), simulate([503], max_attempts=5), simulate([503], config=config)]
-        self.assertEqual([json.loads(done.stdout)["total_wait"] for done in runs], [15, 3, 3, 60])
+        self.assertEqual([json.loads(done.stdout)["total_wait"] for done in runs], [15, 3, 15, 60])
 
     def test_the_examples_that_need_nothing_recover(self):
         for example in ["quickstart", "axum_route", "reqwest_client", "tonic_client"]:

@@ -76,7 +76,7 @@ impl EndpointHealth {
         let is_overdue =
             (self.unanswered.front()).is_some_and(|(sent, _)| after(*sent, usual) < now);
         Look {
-            is_down: self.health.is_down()
+            is_down: self.health.is_confirmed()
                 || (self.harm == Harm::Hangs && self.health.is_suspect())
                 || self.breaks > FAILURES,
             has_just_failed: self.health.run.is_some(),

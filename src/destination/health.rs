@@ -62,8 +62,8 @@ impl Health {
     /// server that is shutting down may still finish the work that it took before.
     pub(super) fn note_answer(&mut self, sent: Instant, may_restart: bool) -> Option<Run> {
         self.answered = self.answered.max(Some(sent));
-        let is_down = self.is_down();
-        let is_newer = |run: &Run| sent >= if is_down { run.since } else { run.began };
+        let is_confirmed = self.is_confirmed();
+        let is_newer = |run: &Run| sent >= if is_confirmed { run.since } else { run.began };
         self.run.take_if(|run| !may_restart || is_newer(run))
     }
 
@@ -73,7 +73,7 @@ impl Health {
     }
 
     /// Whether they have failed one after the other.
-    pub(super) fn is_down(&self) -> bool {
+    pub(super) fn is_confirmed(&self) -> bool {
         self.is_suspect()
             && self
                 .run

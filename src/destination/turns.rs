@@ -201,7 +201,7 @@ impl Destination {
         match (&self.health.run, ask.waits) {
             (_, Waits::UntilDeadline | Waits::Forever) => None,
             // One probe that fails may be chance, so the others wait for the next.
-            _ if self.is_held(ask) && !self.health.is_down() && self.tokens.has(1) => None,
+            _ if self.is_held(ask) && !self.health.is_confirmed() && self.tokens.has(1) => None,
             (Some(run), _) if self.is_held(ask) => Some(after(
                 run.since,
                 limit(ask.saw_restart || self.is_restarting),

@@ -25,6 +25,15 @@ pub(crate) enum Dial {
     Only(SocketAddr),
 }
 
+/// How an attempt ended.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Fate {
+    Answered,
+    Failed,
+    /// It was dropped soon. That is a failure of its address only if it happens again.
+    Dropped,
+}
+
 #[derive(Default)]
 pub(super) struct Name {
     /// In the resolver's order.
@@ -37,6 +46,9 @@ pub(super) struct Name {
     current: Option<SocketAddr>,
     /// Whether it has left the client that all names share, whose connections may lead anywhere.
     has_moved: bool,
+    /// The addresses that its clients have had connections to, and whether one of those has left.
+    peers: HashSet<SocketAddr>,
+    pub has_stale_clients: bool,
     /// How often in a row an address has failed, and when it last did.
     failures: HashMap<SocketAddr, (u32, Instant)>,
 }
@@ -58,6 +70,9 @@ impl Name {
 
     /// The addresses that a new connection tries, in order.
     pub(super) fn to_try(&self, dial: Option<Dial>) -> Vec<SocketAddr> {
+        if let Some(only @ Dial::Only(at)) = dial {
+            return Vec::from_iter(self.needs(only).then_some(at));
+        }
         let mut all = self.addresses.to_vec();
         if dial == Some(Dial::Any) {
             fastrand::shuffle(&mut all);
@@ -89,6 +104,9 @@ impl Name {
             }
         }
         (self.failures).retain(|at, _| listed.contains(at) || self.current == Some(*at));
+        if self.changes == 0 && !self.peers.is_subset(&listed) {
+            (self.peers, self.has_moved, self.has_stale_clients) = (HashSet::new(), true, true);
+        }
         match self.current {
             None => self.current = self.addresses.first().copied(),
             // A working address is left only once two answers agree that it is gone.
@@ -109,7 +127,7 @@ impl Name {
     pub(super) fn note_result(
         &mut self,
         (dial, peer): (Option<Dial>, Option<SocketAddr>),
-        has_failed: bool,
+        fate: Fate,
         now: Instant,
     ) {
         let is_peer = |at: &SocketAddr| {
@@ -126,7 +144,10 @@ impl Name {
             },
             Some(_) => return,
         };
-        if !has_failed {
+        if self.peers.len() < MOST_ADDRESSES {
+            self.peers.extend(listed);
+        }
+        if fate == Fate::Answered {
             self.failures.remove(&at);
             self.current = if self.has_moved {
                 self.current
@@ -136,7 +157,7 @@ impl Name {
         } else if self.needs(Dial::First(at)) {
             let count = self.failures.get(&at).map_or(1, |(count, _)| count + 1);
             self.failures.insert(at, (count.min(MOST_FAILURES), now));
-            if self.is_failing(at) {
+            if self.is_failing(at) && (fate == Fate::Failed || count > 1) {
                 self.move_from(at);
             }
         }

@@ -8,10 +8,11 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
+use tokio::sync::watch;
 use tokio::task::AbortHandle;
 
 use super::given::{GivenAddresses, plain};
-use super::name::{Dial, Name};
+use super::name::{Dial, Fate, Name};
 use crate::report::BoxError;
 use crate::sync::lock;
 use crate::time::{Clock, after};
@@ -21,10 +22,12 @@ const FRESH: Duration = Duration::from_secs(5);
 const FRESH_IN_TROUBLE: Duration = Duration::from_millis(500);
 /// A lookup that has hung for this long is dropped for a new one.
 const LONGEST_LOOKUP: Duration = Duration::from_secs(10);
-/// A new connection waits this long for a lookup, and then uses the last answer.
+/// A new connection waits until a lookup has taken this long, and then uses the last answer.
 const PATIENCE: Duration = Duration::from_millis(300);
 /// An answer that nothing has used for this long is forgotten, since its addresses may now be another service's.
 const MEMORY: Duration = Duration::from_secs(30);
+/// An attempt that is dropped after this long counts as timed out. Sooner, it may only have been cancelled.
+const TIMED_OUT: Duration = Duration::from_millis(500);
 /// The most names, and the most inner clients. Those that were used longest ago make room.
 const MOST_NAMES: usize = 1024;
 const MOST_CLIENTS: usize = 1024;
@@ -45,6 +48,8 @@ pub(crate) enum Urgency {
     Usual,
     /// A request has failed, or waits for its retry.
     Trouble,
+    /// A new connection needs an answer, and would look for itself in a plain client.
+    Connecting,
 }
 
 pub(crate) struct Names {
@@ -69,18 +74,27 @@ struct Tracked {
     used: Instant,
     /// When it was last looked up, and that lookup if it has a task of its own.
     asked: Option<Instant>,
-    lookup: Option<AbortHandle>,
+    lookup: Option<Lookup>,
     /// The edition of the given addresses that it has seen, and whether those hold any for it.
     given: (u64, bool),
 }
 
-/// An attempt at a name. One that is dropped before it has ended counts as failed, as after a timeout.
+/// Dropping it stops its task.
+struct Lookup {
+    task: AbortHandle,
+    /// Its sender is dropped when the task ends.
+    ended: watch::Receiver<()>,
+}
+
+/// An attempt at a name. It is noted when it is dropped.
 pub(crate) struct Visit {
     names: Arc<Names>,
     name: Arc<str>,
     dial: Option<Dial>,
     pub peer: Option<SocketAddr>,
-    pub has_failed: bool,
+    /// `None` until it has ended.
+    pub has_failed: Option<bool>,
+    began: Instant,
 }
 
 impl Names {
@@ -136,7 +150,8 @@ impl Names {
                 name,
                 dial,
                 peer: None,
-                has_failed: true,
+                has_failed: None,
+                began: self.clock.now(),
             },
         )
     }
@@ -173,31 +188,34 @@ impl Names {
         let dial = lane
             .filter(|lane| plain(&lane.name) == plain(&name))
             .map(|lane| lane.dial);
-        if let Some(Dial::Only(at)) = dial {
-            return Ok(vec![at]);
+        let urgency = match dial {
+            Some(Dial::Only(_)) => Urgency::Usual,
+            _ => Urgency::Connecting,
+        };
+        let has_answer = |known: &mut Tracked| known.given.1 || !known.name.addresses.is_empty();
+        if self.visit(&name, true, None, has_answer) == Some(true) {
+            let running =
+                |known: &mut Tracked| Some((known.asked?, known.lookup.as_ref()?.ended.clone()));
+            if let Some((asked, mut ended)) =
+                self.visit(&name, true, Some(urgency), running).flatten()
+            {
+                let left = after(asked, PATIENCE).saturating_duration_since(self.clock.now());
+                let _ = tokio::time::timeout(left, ended.changed()).await;
+            }
+        } else {
+            // With no answer to fall back on, the caller needs this lookup's own error.
+            let now = self.clock.now();
+            let answer = (self.look_up)(&name).await?;
+            self.visit(&name, true, None, |known| {
+                known.asked = Some(now);
+                known.note_lookup(answer);
+            });
         }
-        let now = self.clock.now();
-        let begin = |known: &mut Tracked| {
-            known.asked = Some(now);
-            (known.given.1, !known.name.addresses.is_empty())
-        };
-        let (is_given, has_answer) = self.visit(&name, true, None, begin).unwrap_or_default();
-        let answer = match (is_given, has_answer) {
-            (true, _) => None,
-            (_, false) => Some((self.look_up)(&name).await?),
-            (_, true) => tokio::time::timeout(PATIENCE, (self.look_up)(&name))
-                .await
-                .ok()
-                .and_then(Result::ok),
-        };
-        let read = |known: &mut Tracked| {
-            known.note_lookup(answer.unwrap_or_default());
-            known.name.to_try(dial)
-        };
-        let found = self
-            .visit(&name, true, None, read)
-            .filter(|found| !found.is_empty());
-        found.ok_or_else(|| "the name has no addresses".into())
+        let found = self.visit(&name, true, None, |known| known.name.to_try(dial));
+        (found.filter(|found| !found.is_empty())).ok_or_else(|| match dial {
+            Some(Dial::Only(_)) => "the name no longer has this address".into(),
+            _ => "the name has no addresses".into(),
+        })
     }
 
     /// Runs `act` on what is known of `name`, which is added only if it `is_wanted`. With an `urgency`,
@@ -225,30 +243,33 @@ impl Names {
         let before = (known.name.version, known.name.dial());
         known.note_use(&self.given, now);
         if urgency.is_some_and(|urgency| known.is_due(urgency, now)) {
-            known.lookup.take().inspect(AbortHandle::abort);
             (known.asked, known.lookup) = (Some(now), self.start_lookup(known.text.clone()));
         }
         let result = act(known);
-        if (known.name.version, known.name.dial()) != before {
+        let is_stale = std::mem::take(&mut known.name.has_stale_clients);
+        if is_stale || (known.name.version, known.name.dial()) != before {
             // Dropping a client closes its connections, once their requests have ended.
-            clients.retain(|lane, _| lane.name != known.text || known.name.needs(lane.dial));
+            let is_needed =
+                |dial| known.name.needs(dial) && !(is_stale && matches!(dial, Dial::First(_)));
+            clients.retain(|lane, _| lane.name != known.text || is_needed(lane.dial));
         }
         Some(result)
     }
 
     /// Runs one lookup in a task that ends with it, so that no request waits for it.
-    fn start_lookup(self: &Arc<Self>, name: Arc<str>) -> Option<AbortHandle> {
+    fn start_lookup(self: &Arc<Self>, name: Arc<str>) -> Option<Lookup> {
         let (names, look_up) = (Arc::downgrade(self), self.look_up.clone());
+        let (running, ended) = watch::channel(());
         let lookup = async move {
+            let _running = running;
             let answer = look_up(&name).await.ok()?;
             (names.upgrade()?).visit(&name, false, None, |known| known.note_lookup(answer))
         };
-        Some(
-            tokio::runtime::Handle::try_current()
-                .ok()?
-                .spawn(lookup)
-                .abort_handle(),
-        )
+        let task = tokio::runtime::Handle::try_current()
+            .ok()?
+            .spawn(lookup)
+            .abort_handle();
+        Some(Lookup { task, ended })
     }
 }
 
@@ -279,11 +300,11 @@ impl Tracked {
 
     fn is_due(&self, urgency: Urgency, now: Instant) -> bool {
         let has_passed = |gap| self.asked.is_none_or(|asked| after(asked, gap) <= now);
-        let is_running = || (self.lookup.as_ref()).is_some_and(|lookup| !lookup.is_finished());
-        let fresh = if urgency == Urgency::Usual {
-            FRESH
-        } else {
-            FRESH_IN_TROUBLE
+        let is_running = || (self.lookup.as_ref()).is_some_and(|lookup| !lookup.task.is_finished());
+        let fresh = match urgency {
+            Urgency::Usual => FRESH,
+            Urgency::Trouble => FRESH_IN_TROUBLE,
+            Urgency::Connecting => Duration::ZERO,
         };
         !self.given.1 && has_passed(fresh) && (!is_running() || has_passed(LONGEST_LOOKUP))
     }
@@ -296,25 +317,28 @@ impl Tracked {
     }
 }
 
-impl Drop for Tracked {
+impl Drop for Lookup {
     fn drop(&mut self) {
-        self.lookup.as_ref().inspect(|lookup| lookup.abort());
+        self.task.abort();
     }
 }
 
 impl Drop for Visit {
     fn drop(&mut self) {
         // The health of an address that a route has chosen is the route's to keep.
-        if self.has_failed || !matches!(self.dial, Some(Dial::Only(_))) {
-            let (urgency, now) = (
-                self.has_failed.then_some(Urgency::Trouble),
-                self.names.clock.now(),
-            );
-            let note = |known: &mut Tracked| {
-                (known.name).note_result((self.dial, self.peer), self.has_failed, now)
-            };
-            self.names.visit(&self.name, false, urgency, note);
+        if self.has_failed == Some(false) && matches!(self.dial, Some(Dial::Only(_))) {
+            return;
         }
+        let now = self.names.clock.now();
+        let result = match self.has_failed {
+            Some(false) => Fate::Answered,
+            None if now < after(self.began, TIMED_OUT) => Fate::Dropped,
+            _ => Fate::Failed,
+        };
+        let note =
+            |known: &mut Tracked| known.name.note_result((self.dial, self.peer), result, now);
+        let urgency = (result != Fate::Answered).then_some(Urgency::Trouble);
+        self.names.visit(&self.name, false, urgency, note);
     }
 }
 

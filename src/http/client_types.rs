@@ -13,6 +13,10 @@ use super::route::HttpRoute;
 #[derive(Clone)]
 pub(crate) struct FinalUrl(pub Box<str>);
 
+/// Marks a response that came after a redirect, which may have led back to the same URL.
+#[derive(Clone)]
+pub(crate) struct WasRedirected;
+
 /// The response type of an inner service whose request bodies have type `B`. It says how that
 /// service's types map to those of `http`.
 pub(crate) trait ClientTypes<B>: Sized {

@@ -161,6 +161,14 @@ impl<B, P, W, Res: ClientTypes<B>, E> Exchange<Res, E> for HttpExchange<B, P, W>
             Ok(response) if result.verdict != Verdict::Success => {
                 result.inner_decided = response.extensions().get().is_some_and(Report::is_final);
                 Advice::of(response.headers(), route.core.shared.clock.wall()).add_to(result);
+                // What a later hop says of itself does not show that the first one did nothing.
+                let did_nothing = result.elsewhere.unwrap_or(result.verdict) == Verdict::NotApplied;
+                if did_nothing
+                    && !request.repeatable
+                    && request.may_have_redirected(number, response.extensions())
+                {
+                    *result.elsewhere.as_mut().unwrap_or(&mut result.verdict) = Verdict::Transient;
+                }
                 if request.grpc {
                     grpc::read_pushback(response.headers(), result);
                 }

@@ -10,7 +10,6 @@ use http_body::Body;
 use super::client_types::{ClientTypes, FinalUrl};
 use super::exchange::HttpExchange;
 use super::libraries::Inner;
-use super::request::proof::Trace;
 use super::response::body::ResponseBody;
 use super::response::reported;
 use crate::driver::{Handover, Leftovers};
@@ -154,14 +153,7 @@ impl<B, P, W> HttpExchange<B, P, W> {
             let own = address.and_then(|address| address.target_of(url));
             return Some(state.hash_one(own.as_deref().unwrap_or(url)));
         }
-        // tower-http's `FollowRedirect` marks each response. Only the name of its mark can be seen.
-        let may_follow = request.inner.is_stack()
-            && !request.route.sends_once(request.inner)
-            && format!("{extensions:?}").contains("follow_redirect::");
-        let is_direct = !may_follow
-            || request
-                .trace(attempt.number)
-                .is_some_and(Trace::was_copied_once);
+        let is_direct = !request.stack_may_have_redirected(attempt.number, extensions);
         is_direct.then(|| state.hash_one(request.head.target()))
     }
 

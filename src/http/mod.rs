@@ -44,6 +44,7 @@ pub use upload::kept::RequestBody;
 pub(crate) use {
     classify::error_text::recognise as recognise_text,
     classify::hint::Advice,
+    client_types::WasRedirected,
     libraries::Finding,
     request::proof::{Connection, Guard},
     upload::kept::{Rebuild, Repeat, boxed_body},

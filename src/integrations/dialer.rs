@@ -81,13 +81,17 @@ impl<C: Clone + Send + 'static> Dialer<C> {
     {
         let sent = client.map(|own| send(own.as_ref().unwrap_or(&self.0.shared)));
         Box::pin(async move {
-            let response = sent?.await?;
+            let result = sent?.await;
             if let Some(visit) = &mut visit {
-                let (status, headers, peer) = look(&response);
-                let is_unavailable = headers.get("grpc-status").is_some_and(|code| code == "14");
-                (visit.has_failed, visit.peer) = (status.is_server_error() || is_unavailable, peer);
+                let head = result.as_ref().ok().map(look);
+                let is_failure = |(status, headers, _): (StatusCode, &HeaderMap, _)| {
+                    status.is_server_error()
+                        || headers.get("grpc-status").is_some_and(|code| code == "14")
+                };
+                visit.has_failed = Some(head.is_none_or(is_failure));
+                visit.peer = head.and_then(|(.., peer)| peer);
             }
-            Ok(response)
+            result
         })
     }
 }

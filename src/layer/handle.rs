@@ -63,7 +63,7 @@ impl RoutesHandle {
         self.pauses.change(|paused| paused.all = true);
     }
 
-    /// Like [`pause`](Self::pause), for one host or for one name from a [`snapshot`](Self::snapshot).
+    /// Like [`pause`](Self::pause), for the requests to one `host` or `host:port`, or for the retries at one fallback.
     pub fn pause_host(&self, host: &str) {
         self.pauses
             .change(|paused| _ = paused.hosts.insert(host.trim().to_ascii_lowercase()));

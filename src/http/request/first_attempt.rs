@@ -157,7 +157,8 @@ impl<B> KeptRequest<B> {
                     take(request.uri_mut()),
                 );
                 let parts = (&mut uri, request.headers_mut());
-                if let Some(lane) = extras.address(route, start.0.endpoint(), parts) {
+                extras.endpoint = start.0.endpoint();
+                if let Some(lane) = extras.address(route, parts) {
                     lane.map(|lane| request.extensions_mut().insert(lane));
                     *request.uri_mut() = uri;
                     return Some(start);

@@ -6,7 +6,7 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use http::request::Parts;
-use http::{HeaderName, HeaderValue, Request};
+use http::{Extensions, HeaderName, HeaderValue, Request};
 
 use super::head::{Head, host_of};
 use super::options::{Extras, watch_upload};
@@ -14,6 +14,7 @@ use super::proof::{Guard, Trace};
 use crate::dns::Urgency;
 use crate::driver::Abort;
 use crate::http::classify::error::{Evidence, Sends};
+use crate::http::client_types::{FinalUrl, WasRedirected};
 use crate::http::deadline;
 use crate::http::grpc;
 use crate::http::libraries::Inner;
@@ -184,14 +185,10 @@ impl<B> KeptRequest<B> {
             self.head = Head::copy(&Request::from_parts(*edit, ()));
         }
         let mut head = self.head.rebuild()?;
-        if let Some(extras) = &self.extras.0 {
-            let (endpoint, parts) = (
-                sending.attempt.endpoint_index(),
-                (&mut head.uri, &mut head.headers),
-            );
-            extras
-                .address(&self.route, endpoint, parts)?
-                .map(|lane| head.extensions.insert(lane));
+        if let Some(extras) = &mut self.extras.0 {
+            extras.endpoint = sending.attempt.endpoint_index();
+            let lane = extras.address(&self.route, (&mut head.uri, &mut head.headers))?;
+            lane.map(|lane| head.extensions.insert(lane));
         }
         if self.grpc {
             grpc::stamp(&mut head.headers, sending);
@@ -271,6 +268,32 @@ impl<B> KeptRequest<B> {
 
     pub(crate) fn trace(&self, number: u32) -> Option<&Trace> {
         self.trace.as_deref().filter(|trace| trace.is_of(number))
+    }
+
+    /// Whether a layer in the inner service may have followed a redirect to a response with these `extensions`.
+    pub(crate) fn stack_may_have_redirected(&self, number: u32, extensions: &Extensions) -> bool {
+        // tower-http's `FollowRedirect` marks each response. Only the name of its mark can be seen.
+        let may_follow = self.inner.is_stack()
+            && !self.route.sends_once(self.inner)
+            && format!("{extensions:?}").contains("follow_redirect::");
+        may_follow && !self.trace(number).is_some_and(Trace::was_copied_once)
+    }
+
+    /// The same for any client, if attempt `number` is the latest.
+    pub(crate) fn may_have_redirected(&self, number: u32, extensions: &Extensions) -> bool {
+        let sent_to = || {
+            let mut head = self.head.rebuild()?;
+            if let Some(extras) = &self.extras.0 {
+                extras.address(&self.route, (&mut head.uri, &mut head.headers))?;
+            }
+            Some(head.uri)
+        };
+        let has_moved = |FinalUrl(url): &FinalUrl| {
+            self.route.settings().sends_once != Some(true) && url.parse().ok() != sent_to()
+        };
+        extensions.get::<WasRedirected>().is_some()
+            || extensions.get().is_some_and(has_moved)
+            || self.stack_may_have_redirected(number, extensions)
     }
 
     /// What is known of how attempt `number` was sent.

@@ -42,6 +42,8 @@ pub(crate) struct Extras {
     /// each with the cause. One replica stands for all.
     pub(crate) origin: Option<Key>,
     pub(crate) unfit: Vec<(usize, String)>,
+    /// The index of the endpoint that its latest attempt goes to.
+    pub(crate) endpoint: Option<usize>,
     /// The last change of its name's addresses that it knows of.
     pub(crate) news: Option<u64>,
     /// Whether only its `Idempotency-Key` makes it repeatable.
@@ -85,17 +87,16 @@ impl Extras {
         }
     }
 
-    /// Readies a request's head for the `endpoint` with this index, and gives its lane if it is an address.
+    /// Readies a request's head for its `endpoint`, and gives its lane if it is an address.
     pub(crate) fn address(
         &self,
         route: &HttpRoute,
-        endpoint: Option<usize>,
         (uri, headers): (&mut Uri, &mut HeaderMap),
     ) -> Option<Option<Lane>> {
         match route
             .roster
             .as_ref()
-            .zip(endpoint)
+            .zip(self.endpoint)
             .and_then(|(roster, index)| roster.via(index))
         {
             Some(Via::Url(url)) => url.apply(uri, headers, &self.client).map(|()| None),

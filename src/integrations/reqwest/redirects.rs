@@ -5,8 +5,10 @@ use std::cell::Cell;
 use std::future::poll_fn;
 use std::pin::pin;
 
+use reqwest::Response;
 use reqwest::redirect::Policy;
 
+use crate::http::WasRedirected;
 use crate::report::BoxError;
 
 thread_local! {
@@ -29,9 +31,9 @@ pub(super) fn counting(mark: impl Send + Sync + 'static) -> Policy {
     })
 }
 
-pub(super) async fn watch<T>(
-    call: impl Future<Output = reqwest::Result<T>>,
-) -> Result<T, BoxError> {
+pub(super) async fn watch(
+    call: impl Future<Output = reqwest::Result<Response>>,
+) -> Result<Response, BoxError> {
     let (mut call, mut is_redirected) = (pin!(call), false);
     let result = poll_fn(|cx| {
         let before = SEEN.get();
@@ -39,8 +41,12 @@ pub(super) async fn watch<T>(
         is_redirected |= SEEN.get() != before;
         polled
     });
-    result.await.map_err(|error| match is_redirected {
-        true => Redirected(error).into(),
-        false => error.into(),
-    })
+    match (result.await, is_redirected) {
+        (Err(error), true) => Err(Redirected(error).into()),
+        (Ok(mut response), true) => {
+            response.extensions_mut().insert(WasRedirected);
+            Ok(response)
+        }
+        (result, false) => Ok(result?),
+    }
 }

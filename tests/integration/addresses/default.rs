@@ -190,3 +190,73 @@ async fn a_first_address_that_refuses_or_never_accepts_does_no_more_harm_than_wi
         "{full:?}"
     );
 }
+
+#[tokio::test]
+async fn a_lookup_that_a_new_connection_does_not_wait_for_still_counts() {
+    let library = Library::Reqwest(Link::Http1);
+    let [old, new] = library.pods([200, 200]);
+    let dns = Dns::of(std::slice::from_ref(&old));
+    let mut caller = Caller::new(library, Policy::never(), &dns);
+    caller.send("GET").await;
+    old.stop();
+    dns.list(&[new]);
+    dns.slow_down(400);
+    let mut outcomes = Vec::new();
+    for _ in 0..5 {
+        outcomes.push(caller.send("GET").await.outcome());
+    }
+    assert_eq!(outcomes.pop(), Some(Outcome::Success), "{outcomes:?}");
+}
+
+#[tokio::test]
+async fn an_address_that_leaves_gets_no_more_requests_although_it_was_not_the_last_one_used() {
+    for gone in 0..2 {
+        let library = Library::Hyper(Link::Http1);
+        let (pods, dns) = (library.pods([200, 200]), Dns::default());
+        let [a, b] = pods.each_ref().map(Pod::address);
+        dns.rotate(vec![vec![a, b], vec![b, a]]);
+        let mut caller = Caller::new(library, Policy::default(), &dns);
+        caller.run(80, secs(1)).await;
+        caller.finish().await;
+        let before = pods[gone].seen().len();
+        caller
+            .handle
+            .set_addresses(NAME, [pods[1 - gone].address()]);
+        caller.run(80, secs(1)).await;
+        caller.finish().await;
+        assert!(before > 0 && pods[gone].seen().len() == before, "{gone}");
+    }
+}
+
+#[tokio::test]
+async fn one_cancelled_request_does_not_move_a_name_and_two_short_timeouts_do() {
+    let (pods, (_listener, silent)) = (
+        [Pod::start(200, false), Pod::start(200, false)],
+        open_port(),
+    );
+    for (first, attempts, seen) in [(pods[0].address(), 1, [1, 0]), (silent, 3, [1, 1])] {
+        let policy = layer(
+            exact()
+                .base(ms(0))
+                .attempt_timeout((first == silent).then_some(ms(300))),
+        );
+        policy
+            .handle()
+            .set_addresses(NAME, [first, pods[1].address()]);
+        let client = policy.hyper(|_, tcp| tcp);
+        let get = || {
+            client
+                .clone()
+                .oneshot(request("GET", "http://pods.test/", ""))
+        };
+        if first != silent {
+            assert!(poll_once(std::pin::pin!(get())).is_pending());
+        }
+        assert!(get().await.unwrap().report().attempts() >= attempts);
+        assert_eq!(
+            pods.each_ref()
+                .map(|pod| usize::from(!pod.seen().is_empty())),
+            seen
+        );
+    }
+}

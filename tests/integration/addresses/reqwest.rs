@@ -129,3 +129,67 @@ async fn a_name_that_goes_through_a_proxy_is_never_looked_up() {
         .unwrap();
     assert_eq!((response.report().attempts(), dns.lookups()), (3, 0));
 }
+
+#[tokio::test]
+async fn what_a_redirects_target_says_does_not_make_a_post_safe() {
+    use tower::{Layer, ServiceExt};
+    use tower_reprise::RequestBuilderExt;
+
+    let policy = || instant(exact().not_applied([429]).elsewhere([404]));
+    let (built, own) = (
+        policy().reqwest(|builder| builder.no_proxy()).unwrap(),
+        reqwest::Client::builder().no_proxy().build().unwrap(),
+    );
+    let stack = tower_http::follow_redirect::FollowRedirect::new(Link::Http1.client());
+    for (client, target) in [
+        ("built", "/"),
+        ("built", "/status"),
+        ("own", "/?id=1"),
+        ("stack", "/"),
+    ] {
+        for (first, posts) in [(Act::SeeOther(target.into()), 1), (429.into(), 5)] {
+            let server = Server::start(Link::Http1, [first, 429.into()]);
+            let report = match client {
+                "built" => built.post(&server.url).send().await.unwrap().report(),
+                "own" => own
+                    .post(&server.url)
+                    .send_with(&policy())
+                    .await
+                    .unwrap()
+                    .report(),
+                _ => (policy()
+                    .layer(stack.clone())
+                    .oneshot(request("POST", &server.url, ""))
+                    .await)
+                    .unwrap()
+                    .report(),
+            };
+            let applied = server
+                .applied()
+                .into_iter()
+                .filter(|one| one.head.method == "POST");
+            assert_eq!(
+                (report.attempts(), applied.count()),
+                (posts, posts as usize),
+                "{client} {target}"
+            );
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_post_to_an_endpoint_is_not_taken_for_one_that_was_redirected() {
+    let server = Server::start(Link::Http1, [429, 429, 200]);
+    let endpoints = tower_reprise::Endpoints::replicas([format!("{}v1", server.url)]);
+    let layer = crate::support::fleet::routed(exact().base(ms(0)).not_applied([429]), endpoints);
+    let client = layer.reqwest(|builder| builder.no_proxy()).unwrap();
+    assert_eq!(
+        client
+            .post("http://host.test/a b?c#d")
+            .send()
+            .await
+            .unwrap()
+            .status(),
+        200
+    );
+}

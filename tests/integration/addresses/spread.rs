@@ -112,6 +112,19 @@ async fn connections_to_a_pod_that_has_left_are_closed() {
 }
 
 #[tokio::test]
+async fn a_quiet_client_opens_no_connection_to_an_address_that_has_left() {
+    let library = Library::Reqwest(Link::Http1);
+    let pods = library.pods([200, 200]);
+    let dns = Dns::of(&pods[..1]);
+    let mut caller = Caller::new(library, spread(), &dns);
+    caller.send("GET").await;
+    dns.list(&pods[1..]);
+    caller.pass(secs(20)).await;
+    assert_eq!(caller.send("POST").await.outcome(), Outcome::Success);
+    assert_eq!(pods.each_ref().map(|pod| pod.seen().len()), [1, 1]);
+}
+
+#[tokio::test]
 async fn a_sick_pod_is_avoided_and_shows_in_the_snapshot() {
     let library = Library::Reqwest(Link::Http2);
     let pods = library.pods([503, 200, 200]);

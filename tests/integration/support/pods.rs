@@ -2,7 +2,7 @@
 
 use std::convert::Infallible;
 use std::net::SocketAddr;
-use std::sync::atomic::{AtomicBool, AtomicU16, AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::{AtomicU16, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, LazyLock, Mutex};
 
 use http::{Request, Response};
@@ -152,7 +152,8 @@ pub struct Dns(Arc<Zone>);
 struct Zone {
     /// They are given in turn, and there is an error while there are none.
     answers: Mutex<Vec<Vec<SocketAddr>>>,
-    hangs: AtomicBool,
+    /// How many milliseconds a lookup takes.
+    delay: AtomicUsize,
     lookups: AtomicUsize,
 }
 
@@ -172,7 +173,11 @@ impl Dns {
     }
 
     pub fn hang(&self) {
-        self.0.hangs.store(true, SeqCst);
+        self.slow_down(usize::MAX >> 24);
+    }
+
+    pub fn slow_down(&self, millis: usize) {
+        self.0.delay.store(millis, SeqCst);
     }
 
     pub fn lookups(&self) -> usize {
@@ -181,8 +186,8 @@ impl Dns {
 
     pub async fn answer(self) -> std::io::Result<std::vec::IntoIter<SocketAddr>> {
         let turn = self.0.lookups.fetch_add(1, SeqCst);
-        if self.0.hangs.load(SeqCst) {
-            std::future::pending::<()>().await;
+        if let millis @ 1.. = self.0.delay.load(SeqCst) {
+            tokio::time::sleep(std::time::Duration::from_millis(millis as u64)).await;
         }
         let answers = self.0.answers.lock().unwrap();
         let answer = answers.get(turn % answers.len().max(1)).cloned();
