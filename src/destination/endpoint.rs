@@ -166,7 +166,8 @@ impl EndpointHealth {
             _ => self.failures += (1.0 - self.failures) * WEIGHT,
         }
         self.has_refused = ending.sign == Sign::Refused;
-        self.health.note_answer(sent, true);
+        // A few quick errors among slow answers must not move the traffic.
+        self.health.note_answer(sent, self.health.is_suspect());
     }
 
     /// Notes that the body of one of its answers broke or stalled, which undoes that success.

@@ -59,7 +59,7 @@ impl Health {
     }
 
     /// Notes an answer to an attempt that was `sent` then, and gives the run that this ends. A
-    /// server that is shutting down may still finish the work that it took before.
+    /// server that `may_restart` may still finish the work that it took before, so only newer attempts count.
     pub(super) fn note_answer(&mut self, sent: Instant, may_restart: bool) -> Option<Run> {
         self.answered = self.answered.max(Some(sent));
         let is_confirmed = self.is_confirmed();

@@ -49,6 +49,8 @@ pub(super) struct Name {
     /// The addresses that its clients have had connections to, and whether one of those has left.
     peers: HashSet<SocketAddr>,
     pub has_stale_clients: bool,
+    /// Whether its last attempt was dropped soon.
+    was_dropped: bool,
     /// How often in a row an address has failed, and when it last did.
     failures: HashMap<SocketAddr, (u32, Instant)>,
 }
@@ -144,6 +146,10 @@ impl Name {
             },
             Some(_) => return,
         };
+        let was_dropped = std::mem::replace(&mut self.was_dropped, fate == Fate::Dropped);
+        if self.was_dropped && !was_dropped {
+            return;
+        }
         if self.peers.len() < MOST_ADDRESSES {
             self.peers.extend(listed);
         }
@@ -157,7 +163,7 @@ impl Name {
         } else if self.needs(Dial::First(at)) {
             let count = self.failures.get(&at).map_or(1, |(count, _)| count + 1);
             self.failures.insert(at, (count.min(MOST_FAILURES), now));
-            if self.is_failing(at) && (fate == Fate::Failed || count > 1) {
+            if self.is_failing(at) {
                 self.move_from(at);
             }
         }

@@ -234,7 +234,7 @@ async fn one_cancelled_request_does_not_move_a_name_and_two_short_timeouts_do() 
         [Pod::start(200, false), Pod::start(200, false)],
         open_port(),
     );
-    for (first, attempts, seen) in [(pods[0].address(), 1, [1, 0]), (silent, 3, [1, 1])] {
+    for (first, attempts, seen) in [(pods[0].address(), 1, [1, 0]), (silent, 2, [1, 1])] {
         let policy = layer(
             exact()
                 .base(ms(0))
