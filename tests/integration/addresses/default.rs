@@ -240,6 +240,10 @@ async fn one_cancelled_request_does_not_move_a_name_and_two_short_timeouts_do() 
                 .base(ms(0))
                 .attempt_timeout((first == silent).then_some(ms(300))),
         );
+        let policy = match first == silent {
+            true => policy,
+            false => policy.with_clock(tower_reprise::MockClock::new()),
+        };
         policy
             .handle()
             .set_addresses(NAME, [first, pods[1].address()]);

@@ -204,3 +204,37 @@ fn dns_needs_an_exact_host_and_is_the_only_word() {
         assert!(error.contains(message), "{error}");
     }
 }
+
+#[test]
+fn a_file_of_format_three_means_what_the_same_calls_do() {
+    use tower_reprise::{Endpoint, Endpoints, Match, Policy};
+    let config: Config = toml::from_str(include_str!("../../data/config-v3.toml")).unwrap();
+    let default = Policy::builder()
+        .spread(false)
+        .not_applied([429, 529])
+        .fail_fast(true);
+    let mirror = Endpoint::new("https://mirror.example")
+        .forward(["page", "x-tenant"])
+        .drop(["x-stainless-*"]);
+    let (pods, policy) = (
+        Match::host("search.internal").named("pods"),
+        default.clone().elsewhere([404]),
+    );
+    let routes = Routes::builder(default.build().unwrap());
+    let routes = routes.route_to(
+        pods,
+        policy.build().unwrap(),
+        Endpoints::dns().and_fallbacks([mirror]),
+    );
+    let read = config.build().unwrap();
+    assert_eq!(
+        format!("{read:?}"),
+        format!("{:?}", routes.build().unwrap())
+    );
+    let sent = send(
+        &tower_reprise::RetryLayer::new(read),
+        &script([200]),
+        request("GET", "http://search.internal/", ""),
+    );
+    assert_eq!(paused(sent).1.stop_reason(), StopReason::EndpointsUnusable);
+}
