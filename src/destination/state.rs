@@ -224,10 +224,9 @@ impl Destination {
         let lasted = sent.saturating_duration_since(run.began);
         if lasted >= SHORTEST_OUTAGE && (self.is_restarting || run.requests > 1) {
             if run.requests > 1 {
-                self.patient_until = Some(after(
-                    self.now,
-                    lasted.saturating_mul(BACKLOG_TIME).min(LONGEST_BACKLOG),
-                ));
+                // A short outage that the backlog itself causes must not end its wait sooner.
+                let wait = lasted.saturating_mul(BACKLOG_TIME).min(LONGEST_BACKLOG);
+                self.patient_until = self.patient_until.max(Some(after(self.now, wait)));
                 self.dry_since = None;
             }
             if self.tokens.budget.per_second > 0.0 {
